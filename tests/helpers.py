@@ -9,12 +9,17 @@ from stapo_edu.models.tiny import character_tokenizer
 from stapo_edu.tasks.multiply_text import ALPHABET
 
 _SIZE = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
+_STRETCHED = dict(rope_type="llama3", rope_theta=100.0, original_max_position_embeddings=16)
+_STRETCHED |= dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 FAMILIES = {
     "llama": ("llama", _SIZE),
     "llama-grouped": ("llama", dict(_SIZE, num_key_value_heads=2, tie_word_embeddings=True)),
     "llama-biased": ("llama", dict(_SIZE, attention_bias=True)),
+    "llama-3": ("llama", dict(_SIZE, rope_parameters=_STRETCHED)),
     "gpt2": ("gpt2", dict(n_embd=32, n_layer=2, n_head=4, n_positions=64, resid_pdrop=0.3)),
     "qwen2": ("qwen2", dict(_SIZE, num_key_value_heads=2)),
+    "qwen3": ("qwen3", dict(_SIZE, num_key_value_heads=2, head_dim=16)),
+    "mistral-full": ("mistral", dict(_SIZE, num_key_value_heads=1, sliding_window=None)),
     "mistral": ("mistral", dict(_SIZE, num_key_value_heads=2, sliding_window=5)),
     "gemma2": ("gemma2", dict(_SIZE, num_key_value_heads=2, head_dim=8, sliding_window=5)),
     "opt": ("opt", dict(_SIZE, ffn_dim=48, word_embed_proj_dim=32)),

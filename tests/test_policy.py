@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from stapo_edu import UserError, load_policy
 from stapo_edu.core import Ending
 from stapo_edu.models import enumerate_answers, log_prob_gradient
-from stapo_edu.models.lean_llama import is_small_llama
+from stapo_edu.models.lean_llama import is_llama
 from stapo_edu.models.prefixes import prefix_tree
 from stapo_edu.runs import seeded
 
@@ -37,8 +37,9 @@ def test_tuned_and_plain_agree_on_log_probs_and_gradients(family):
 
 
 def test_which_models_take_the_lean_path(base):
-    assert is_small_llama(base.model)
-    assert [f for f in FAMILIES if is_small_llama(untrained(f).model)] == ["llama", "llama-grouped"]
+    assert is_llama(base.model)
+    others = [family for family in FAMILIES if not is_llama(untrained(family).model)]
+    assert others == ["gpt2", "mistral", "gemma2", "opt", "bloom", "mamba"]
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -113,8 +113,11 @@ class ControlPolicy:
         noise = torch.randn(outputs.shape, generator=generator, device="cpu").to(self.device)
         return outputs + noise * self.model.log_std.exp()
 
+    def features(self, rollouts: Rollouts) -> Tensor:
+        return self.model.features(rollouts.inputs)[:, None]  # one decision a row
+
     def read(self, rollouts: Rollouts) -> Reading:
-        features = self.model.features(rollouts.inputs)[:, None]  # one decision a row
+        features = self.features(rollouts)
         outputs, log_std = self.model.head(features), self.model.log_std
         if log_std is None:
             log_pi = outputs.log_softmax(dim=-1)

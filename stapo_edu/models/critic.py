@@ -45,10 +45,10 @@ class Critic:
     def values(self, rollouts: Rollouts, policy_features: Tensor | None = None) -> Tensor:
         """[R, T]. A shared critic trains the policy's layers only through `policy_features`."""
         if not self.shared:
-            features = self.body.read(self.view(rollouts) if self.view else rollouts).features
+            features = self.body.features(self.view(rollouts) if self.view else rollouts)
         elif policy_features is None:
             with torch.no_grad():
-                features = self.body.read(rollouts).features
+                features = self.body.features(rollouts)
         else:
             features = policy_features
         if self.reference:

@@ -16,8 +16,11 @@ class Decoder(Protocol):
 
     def start(self, prompts: Tensor, mask: Tensor) -> Tensor: ...
 
-    def extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        """New prefix i is old prefix `parents[i]` followed by `tokens[i]`. The rest are dropped."""
+    def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
+        """New prefix i is old prefix `parents[i]` followed by `tokens[i]`. The rest are dropped.
+
+        With no `parents`, every prefix goes on where it is.
+        """
 
 
 def decoder_for(
@@ -72,13 +75,15 @@ class CachedDecoder:
         self.cache, self.mask = DynamicCache(config=self.model.config), mask
         return self.read(prompts, mask, 1, self.cache)[:, 0]
 
-    def extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
+    def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         return self.extend_by_many(parents, tokens[:, None])[:, 0]
 
-    def extend_by_many(self, parents: Tensor, tokens: Tensor) -> Tensor:
+    def extend_by_many(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         """[N, T, V] logits after each of several tokens."""
-        self.cache.reorder_cache(parents)
-        self.mask = F.pad(self.mask[parents], (0, tokens.shape[1]), value=True)
+        if parents is not None:
+            self.cache.reorder_cache(parents)
+            self.mask = self.mask[parents]
+        self.mask = F.pad(self.mask, (0, tokens.shape[1]), value=True)
         return self.read(tokens, self.mask, tokens.shape[1], self.cache)
 
 
@@ -92,12 +97,14 @@ class RereadingDecoder:
         self.tokens, self.mask = prompts, mask
         return self.read(prompts, mask, 1)[:, 0]
 
-    def extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
+    def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         return self.extend_by_many(parents, tokens[:, None])[:, 0]
 
-    def extend_by_many(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        self.tokens = torch.cat([self.tokens[parents], tokens], dim=1)
-        self.mask = F.pad(self.mask[parents], (0, tokens.shape[1]), value=True)
+    def extend_by_many(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
+        if parents is not None:
+            self.tokens, self.mask = self.tokens[parents], self.mask[parents]
+        self.tokens = torch.cat([self.tokens, tokens], dim=1)
+        self.mask = F.pad(self.mask, (0, tokens.shape[1]), value=True)
         return self.read(self.tokens, self.mask, tokens.shape[1])
 
 

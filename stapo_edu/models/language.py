@@ -8,18 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stapo_edu.core.rollouts import Ending, Rollouts
 from stapo_edu.errors import require
 from stapo_edu.files import spelled_in_utf8
-from stapo_edu.models import plain, tuned
+from stapo_edu.models import plain, sampling, scoring
 from stapo_edu.models.base import Reading
 from stapo_edu.models.chat import Prompt, end_of_turn, excerpt, prompt_tokens
-from stapo_edu.models.prefixes import pick
 from stapo_edu.models.quiet import without_progress_bars
 from stapo_edu.models.sources import is_shipped
 
@@ -102,7 +101,7 @@ class LanguagePolicy:
         inputs, input_mask = self.encode_prompts(prompts, room=self.max_new_tokens)
         group = torch.arange(len(prompts), device=self.device).repeat_interleave(repeats)
         with torch.no_grad(), self._running():
-            samples = (tuned if self.tuned else plain).sample(
+            samples = (sampling if self.tuned else plain).sample(
                 self.model,
                 inputs[group],
                 input_mask[group],
@@ -115,31 +114,30 @@ class LanguagePolicy:
 
     def log_probs(self, rollouts: Rollouts) -> Tensor:
         """[R, T] log π of each token under the current weights, with gradients. 0 at padding."""
-        logits, line = self._forward(rollouts, features=False)
-        return _chosen(plain.log_distribution(logits, self.temperature), line, rollouts)
+        with self._running():
+            return self._states(rollouts).score(rollouts, self.temperature)[0]
 
     def log_distributions(self, rollouts: Rollouts) -> Tensor:
         """[R, T, V] log π of every token that could have been chosen at each decision."""
-        logits, line = self._forward(rollouts, features=False)
-        return pick(plain.log_distribution(logits, self.temperature), line)
+        with self._running():
+            return plain.log_distribution(self._states(rollouts).logits(), self.temperature)
+
+    def features(self, rollouts: Rollouts) -> Tensor:
+        """[R, T, width] the last hidden layer before each decision, which is all a critic reads."""
+        with self._running():
+            return self._states(rollouts, features=True).features()
 
     def read(self, rollouts: Rollouts) -> Reading:
         """`log_probs`, with what an entropy bonus and a critic need from the same pass."""
-        outputs, line = self._forward(rollouts, features=True)
-        log_pi = plain.log_distribution(outputs[:, : -self.width], self.temperature)
-        entropies = pick(plain.entropy(log_pi), line) * rollouts.mask
-        features = pick(outputs[:, -self.width :].float(), line)
-        return Reading(_chosen(log_pi, line, rollouts), entropies, features)
-
-    def _forward(self, rollouts: Rollouts, *, features: bool) -> tuple[Tensor, Tensor]:
-        """The model's outputs [N, ...], and the line of them [R, T] that each decision used."""
-        prompts, answers = rollouts.inputs * rollouts.input_mask, rollouts.actions * rollouts.mask
-        arguments = (self.model, prompts, rollouts.input_mask, answers, rollouts.mask, features)
         with self._running():
-            if self.tuned:
-                return tuned.shared_logits(*arguments)
-            outputs = plain.answer_logits(*arguments).flatten(0, 1)
-        return outputs, torch.arange(len(outputs), device=self.device).view_as(answers)
+            states = self._states(rollouts, features=True)
+            scores = states.score(rollouts, self.temperature, entropies=True)
+            return Reading(scores[0], scores[1], states.features())
+
+    def _states(self, rollouts: Rollouts, *, features: bool = False) -> scoring.States:
+        prompts, answers = rollouts.inputs * rollouts.input_mask, rollouts.actions * rollouts.mask
+        read = scoring.shared_states if self.tuned else scoring.plain_states
+        return read(self.model, prompts, rollouts.input_mask, answers, rollouts.mask, features)
 
     def encode(
         self, prompts: Sequence[Prompt], answers: Sequence[str], *, max_length: int | None = None
@@ -252,11 +250,8 @@ class LanguagePolicy:
 
     def _pad(self, rows: list[list[int]], side: str) -> tuple[Tensor, Tensor]:
         # The mask comes from the lengths, never from a pad token: it may be the stop token too.
-        tensors = [torch.tensor(ids, dtype=torch.long, device="cpu") for ids in rows]
-        padded = pad_sequence(tensors, True, padding_value=-1, padding_side=side).to(self.device)
+        width = max(map(len, rows))
+        gaps = [(ids, [-1] * (width - len(ids))) for ids in rows]
+        filled = np.array([gap + ids if side == "left" else ids + gap for ids, gap in gaps])
+        padded = torch.from_numpy(filled).to(self.device, torch.long)
         return padded.clamp(min=0), padded >= 0
-
-
-def _chosen(log_pi: Tensor, line: Tensor, rollouts: Rollouts) -> Tensor:
-    entry = line * log_pi.shape[1] + rollouts.actions * rollouts.mask
-    return torch.where(rollouts.mask, pick(log_pi.flatten(), entry), 0.0)

@@ -1,8 +1,7 @@
-"""A lean forward pass over a small Llama's own weights.
+"""A lean forward pass over a Llama's own weights, and over those of its close relatives.
 
-At this size `transformers` spends longer on bookkeeping than on arithmetic. This file computes the
-same function with fused projections, one token at a time for sampling and one prefix at a time
-for training. Tests hold it to the logits and gradients of the model that it stands in for.
+It computes the same function as `transformers`, on a flat list of tokens in place of padded rows:
+one for each distinct prefix. Tests hold it to the logits and gradients of the model itself.
 """
 
 from collections.abc import Callable
@@ -10,130 +9,160 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
-from stapo_edu.models.prefixes import PrefixTree, pick
+from stapo_edu.models.prefixes import PrefixTree, pick, prefix_tree
 
-MAX_PARAMETERS = 20_000_000  # fusing copies the weights, which only pays while they are small
+FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+FIXED_ROTATIONS = ("default", "linear", "llama3")  # other kinds change with the length
+FUSE_BELOW = 2**18  # weights in a matrix: fusing copies them, which pays only while they are few
 
 # (layer, queries, keys and values side by side) → attended; each is [N, heads, head size]
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 
 
-def is_small_llama(model: PreTrainedModel) -> bool:
-    if type(model) is not LlamaForCausalLM:
-        return False
-    projections = [m for name, m in model.named_modules() if name.endswith("_proj")]
+def is_llama(model: PreTrainedModel) -> bool:
+    kind = type(model)
     return (
-        model.num_parameters() <= MAX_PARAMETERS
+        kind.__name__ in FAMILY
+        and kind.__module__.startswith("transformers.")
         and model.config.hidden_act == "silu"
-        and model.model.rotary_emb.rope_type == "default"
-        # Exactly this type: under LoRA, `weight` is only the frozen part of the layer.
-        and all(type(m) is nn.Linear and m.bias is None for m in projections)
+        and model.model.rotary_emb.rope_type in FIXED_ROTATIONS
+        and not getattr(model.config, "sliding_window", None)
     )
 
 
+def _as_one(norm: nn.Module, *linears: nn.Module) -> Callable[[Tensor], Tensor]:
+    """A norm and the layers that read it, as one function with their outputs side by side."""
+    # Exactly this type: under LoRA, `weight` is only the frozen part of the layer.
+    if all(
+        type(m) is nn.Linear and m.bias is None and m.weight.numel() < FUSE_BELOW for m in linears
+    ):
+        # The norm's gain scales the rows of the matrix after it, so fold it in there.
+        weight = torch.cat([m.weight.T for m in linears], dim=1) * norm.weight[:, None]
+        width, epsilon = len(weight), norm.variance_epsilon
+        return lambda x: (
+            (x * (torch.linalg.vecdot(x, x) / width + epsilon).rsqrt()[:, None]) @ weight
+        )
+
+    def apart(x: Tensor) -> Tensor:
+        normed = norm(x)
+        return torch.cat([linear(normed) for linear in linears], dim=1)
+
+    return apart
+
+
 class LeanLlama:
-    """The model's weights as they are now. Make a new one after they change."""
+    """The model's weights as they are now, for `length` positions. Make a new one after a step."""
 
-    def __init__(self, model: LlamaForCausalLM) -> None:
-        self.model, self.config = model, model.config
-        self.layers = []
-        for layer in model.model.layers:
-            attention, mlp = layer.self_attn, layer.mlp
-            qkv = torch.cat(
-                [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
-            )
-            gate_up = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
-            # A norm's gain scales the columns of the matrix after it, so fold it in there.
-            qkv = qkv * layer.input_layernorm.weight
-            gate_up = gate_up * layer.post_attention_layernorm.weight
-            self.layers.append((qkv, attention.o_proj.weight, gate_up, mlp.down_proj.weight))
-
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[N, width] the last hidden layer of N tokens. Only `attend` lets them see each other."""
-        config, body = self.config, self.model.model
-        heads, kv_heads, size = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.head_dim,
+    def __init__(self, model: PreTrainedModel, length: int) -> None:
+        body = model.model
+        self.embed, self.norm, self.layers = body.embed_tokens, body.norm, []
+        for layer in body.layers:
+            a, mlp = layer.self_attn, layer.mlp
+            qkv = _as_one(layer.input_layernorm, a.q_proj, a.k_proj, a.v_proj)
+            gate_up = _as_one(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
+            norms = (a.q_norm, a.k_norm) if hasattr(a, "q_norm") else ()  # Qwen3 has them
+            self.layers.append((qkv, norms, a.o_proj, gate_up, mlp.down_proj))
+        self.heads, self.kv_heads = (
+            model.config.num_attention_heads,
+            model.config.num_key_value_heads,
         )
-        # Rotate queries and keys by their position. Values get angle 0, so one product does all.
-        angles = positions[:, None, None] * body.rotary_emb.inv_freq
-        angles = F.pad(angles.expand(-1, heads + kv_heads, -1), (0, 0, 0, kv_heads))
-        cos, sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles, angles], dim=-1).sin()
+        self.size = a.head_dim
+        # Queries and keys turn with their position. Values get angle 0, so one product does all.
+        angles = torch.arange(length, device=model.device)[:, None, None] * body.rotary_emb.inv_freq
+        angles = F.pad(angles.expand(-1, self.heads + self.kv_heads, -1), (0, 0, 0, self.kv_heads))
+        self.cos, self.sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles, angles], -1).sin()
 
-        x = body.embed_tokens(tokens)
-        for index, (qkv, out, gate_up, down) in enumerate(self.layers):
-            projected = F.linear(self._norm(x), qkv).view(len(x), -1, size)
-            rotated = torch.addcmul(projected * cos, projected.roll(size // 2, dims=-1), sin)
-            attended = attend(index, *rotated.split([heads, 2 * kv_heads], dim=1))
-            x = x + F.linear(attended.flatten(1), out)
-            gate, up = F.linear(self._norm(x), gate_up).chunk(2, dim=-1)
-            x = x + F.linear(F.silu(gate) * up, down)
-        return self._norm(x) * body.norm.weight
+    def hidden(
+        self, tokens: Tensor, positions: Tensor | int, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor:
+        """The last hidden layer of the `wanted` tokens. Only `attend` lets them see each other."""
+        x, cos, sin = self.embed(tokens), self.cos[positions], self.sin[positions]
+        heads, kv_heads, size = self.heads, self.kv_heads, self.size
+        for index, (qkv, norms, out, gate_up, down) in enumerate(self.layers):
+            y = qkv(x).view(x.shape[0], -1, size)
+            if norms:
+                q, k, v = y.split([heads, kv_heads, kv_heads], dim=1)
+                y = torch.cat([norms[0](q), norms[1](k), v], dim=1)
+            y = torch.addcmul(y * cos, y.roll(size // 2, dims=-1), sin)
+            attended = attend(index, *y.split_with_sizes([heads, 2 * kv_heads], 1)).flatten(1)
+            if wanted is not None and index + 1 == len(self.layers):  # nothing reads the rest now
+                x, attended = pick(x, wanted), pick(attended, wanted)
+            x = x + out(attended)
+            gate, up = gate_up(x).chunk(2, dim=-1)
+            x = x + down(F.silu(gate) * up)
+        return self.norm(x)
 
-    def _norm(self, x: Tensor) -> Tensor:
-        return x * ((x * x).mean(dim=-1, keepdim=True) + self.config.rms_norm_eps).rsqrt()
+
+def _attend_in_tree(tree: PrefixTree, queries: Tensor, keys_values: Tensor) -> Tensor:
+    """Only attention ever sees whole rows."""
+    keys, values = pick(keys_values, tree.paths).transpose(1, 2).chunk(2, dim=1)
+    queries = pick(queries, tree.paths).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(
+        queries, keys, values, is_causal=True, enable_gqa=True
+    )
+    return pick(attended.transpose(1, 2).flatten(0, 1), tree.home)
 
 
-def tree_hidden(model: LlamaForCausalLM, tree: PrefixTree) -> Tensor:
-    """[N, width] the last hidden layer after every prefix. Only attention ever sees whole rows."""
-
-    def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-        keys, values = pick(keys_values, tree.paths).transpose(1, 2).chunk(2, dim=1)
-        queries = pick(queries, tree.paths).transpose(1, 2)
-        attended = F.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, enable_gqa=True
-        )
-        return pick(attended.transpose(1, 2).flatten(0, 1), tree.home)
-
-    return LeanLlama(model).hidden(tree.tokens, tree.depth, attend)
+def tree_hidden(model: PreTrainedModel, tree: PrefixTree, wanted: Tensor) -> Tensor:
+    """[wanted, width] the last hidden layer after some of the tree's prefixes."""
+    llama = LeanLlama(model, tree.paths.shape[1])
+    return llama.hidden(
+        tree.tokens, tree.depth, lambda _, *qkv: _attend_in_tree(tree, *qkv), wanted
+    )
 
 
 class LeanDecoder:
-    """A `Decoder` that writes every key and value once, into a cache allocated up front."""
+    """A `Decoder` that writes each key and value into a cache allocated up front."""
 
-    def __init__(self, model: LlamaForCausalLM, max_new_tokens: int) -> None:
-        self.llama, self.max_new_tokens = LeanLlama(model), max_new_tokens
+    def __init__(self, model: PreTrainedModel, max_new_tokens: int, max_rows: int = 0) -> None:
+        self.model, self.max_new_tokens, self.max_rows = model, max_new_tokens, max_rows
 
     def start(self, prompts: Tensor, mask: Tensor) -> Tensor:
-        config, (rows, width) = self.llama.config, prompts.shape
-        self.visible = F.pad(mask, (0, self.max_new_tokens), value=True)[:, None, None, :]
-        self.padded, self.length = not mask.all(), 0
-        layers, heads = len(self.llama.layers), 2 * config.num_key_value_heads
-        shape = (rows, layers, heads, width + self.max_new_tokens, config.head_dim)
-        self.cache = torch.empty(shape, device=prompts.device)
-        return self._advance(prompts)
-
-    def extend(self, parents: Tensor, tokens: Tensor) -> Tensor:
-        # Most steps continue every row where it is, and then there is nothing to copy.
-        if not parents.equal(torch.arange(len(self.cache), device=parents.device)):
-            written = self.cache[..., : self.length, :].index_select(0, parents)
-            self.cache = self.cache.new_empty(len(parents), *self.cache.shape[1:])
-            self.cache[..., : self.length, :] = written
-            self.visible = self.visible[parents]
-        return self._advance(tokens[:, None])
-
-    def _advance(self, tokens: Tensor) -> Tensor:
-        (rows, count), start = tokens.shape, self.length
-        self.length += count
-        # Rotary attention depends only on distances, so left padding need not shift positions.
-        seen = torch.arange(self.length, device=tokens.device)
-        visible = None
-        if self.padded or count > 1:
-            earlier, itself = seen <= seen[start:, None], seen == seen[start:, None]
-            visible = (self.visible[..., : self.length] & earlier) | itself
+        (rows, self.length), tree = prompts.shape, prefix_tree(prompts, mask)
+        room, kind = self.length + self.max_new_tokens, prompts.device.type
+        self.llama = llama = LeanLlama(self.model, room)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        shape = (max(rows, self.max_rows), len(llama.layers), 2 * llama.kv_heads, room, llama.size)
+        self.cache = prompts.new_empty(shape, dtype=dtype)
+        self.padding = None if mask.all() else (~mask).sum(dim=1)
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            cache = self.cache[:, layer, :, : self.length]
-            cache[:, :, start:] = keys_values.unflatten(0, (rows, count)).transpose(1, 2)
-            keys, values = cache.to(queries.dtype).chunk(2, dim=1)
-            queries = queries.unflatten(0, (rows, count)).transpose(1, 2)
-            attended = F.scaled_dot_product_attention(
-                queries, keys, values, visible, enable_gqa=True
+            self.cache[:rows, layer, :, : self.length] = pick(keys_values, tree.node).transpose(
+                1, 2
             )
-            return attended.transpose(1, 2).flatten(0, 1)
+            return _attend_in_tree(tree, queries, keys_values)
 
-        hidden = self.llama.hidden(tokens.flatten(), seen[start:].repeat(rows), attend)
-        return self.llama.model.lm_head(hidden.view(rows, count, -1)[:, -1])
+        return self.model.lm_head(llama.hidden(tree.tokens, tree.depth, attend, tree.node[:, -1]))
+
+    def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
+        if parents is not None:
+            self._inherit(parents)
+        rows, kv_heads, column = tokens.shape[0], self.llama.kv_heads, self.length
+        self.length += 1
+        positions: Tensor | int = column
+        visible = None
+        if self.padding is not None:
+            positions = column - self.padding
+            visible = torch.arange(self.length, device=tokens.device) >= self.padding[:, None]
+            visible = visible[:, None, None]
+        layers = self.cache[:rows, :, :, : self.length].unbind(dim=1)
+
+        def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
+            layers[layer].select(2, column).copy_(keys_values)
+            # The heads that share a key are asked together, as if they were several tokens.
+            queries = queries.unflatten(1, (kv_heads, -1))
+            return F.scaled_dot_product_attention(queries, *layers[layer].chunk(2, dim=1), visible)
+
+        return self.model.lm_head(self.llama.hidden(tokens, positions, attend))
+
+    def _inherit(self, parents: Tensor) -> None:
+        """A prefix that has its parent's place already has its keys and values."""
+        if len(parents) > len(self.cache):
+            old, self.cache = self.cache, self.cache.new_empty(len(parents), *self.cache.shape[1:])
+            self.cache[: len(old), :, :, : self.length] = old[:, :, :, : self.length]
+        moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+        written = self.cache[:, :, :, : self.length]
+        written[moved] = written.index_select(0, parents[moved])
+        self.padding = None if self.padding is None else self.padding[parents]

@@ -1,6 +1,6 @@
 """Sampling and scoring, written the obvious way.
 
-This is the version to read first. `tuned.py` gives the same answers sooner.
+This is the version to read first. `sampling.py` and `scoring.py` give the same answers sooner.
 """
 
 from typing import NamedTuple

@@ -6,6 +6,7 @@ depends only on the prefix, so each node needs computing once, however many rows
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,7 @@ def prefix_tree(tokens: Tensor, mask: Tensor) -> PrefixTree:
     position = (mask.cumsum(dim=1) - 1).clamp(min=0)
     order = (~mask).byte().argsort(dim=1, stable=True)
     aligned = torch.where(mask, tokens, -1).gather(1, order)[:, : int(position.max()) + 1]
-    # `unique` also sorts, which puts rows with a common prefix next to each other.
-    rows, row_of = aligned.unique(dim=0, return_inverse=True)
+    rows, row_of = distinct_rows(aligned)
 
     is_new = rows >= 0
     is_new[1:] &= (rows[1:] != rows[:-1]).cumsum(dim=1) > 0
@@ -40,6 +40,21 @@ def prefix_tree(tokens: Tensor, mask: Tensor) -> PrefixTree:
         home=row * rows.shape[1] + depth,
         node=paths[row_of].gather(1, position),
     )
+
+
+def distinct_rows(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row once, with common prefixes next to each other, and where each given row went."""
+    # Sorting the rows as strings of bytes is many times faster than `unique(dim=0)`.
+    array = tokens.cpu().contiguous().numpy()
+    strings = array.view(f"V{array.shape[1] * array.itemsize}")[:, 0]
+    _, first, row_of = np.unique(strings, return_index=True, return_inverse=True)
+    return tokens[tokens.new_tensor(first)], tokens.new_tensor(row_of)
+
+
+def distinct_prompts(tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Their tokens and mask, and which of them each given row is."""
+    distinct, row_of = distinct_rows(torch.where(mask, tokens, -1))
+    return distinct.clamp(min=0), distinct >= 0, row_of
 
 
 def pick(table: Tensor, index: Tensor) -> Tensor:

@@ -61,11 +61,13 @@ class RewardModel:
 
     def token_scores(self, answers: Rollouts) -> Tensor:
         """[R, T] each token's part in its answer's score, with gradients. 0 at padding."""
-        reading = self.body.read(answers)
         if self.pooling == "last":
             # The features that predict the stop token have read the whole answer.
             is_last = answers.mask.cumsum(dim=1) == answers.lengths[:, None]
-            return (reading.features @ self.head["features"][0]) * (is_last & answers.mask)
+            return (self.body.features(answers) @ self.head["features"][0]) * (
+                is_last & answers.mask
+            )
+        reading = self.body.read(answers)
         # Features come before their token is seen, so the token picks the row that reads them.
         rows = nn.functional.embedding(answers.actions * answers.mask, self.head["features"])
         expected = LOG_PROB_SCALE * self.head["log_prob"] * reading.log_probs

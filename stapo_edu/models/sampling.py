@@ -1,0 +1,134 @@
+"""Sampling that does nothing twice. Its answers are as likely as those of `plain.py`.
+
+Every row's random numbers are drawn beforehand. So the tokens do not depend on which rows are
+decoded together, or by which process.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stapo_edu import parallel
+from stapo_edu.models.decoders import Decoder, decoder_for
+from stapo_edu.models.lean_llama import LeanDecoder, is_llama
+from stapo_edu.models.plain import Samples, entropy, log_distribution, require_probabilities
+from stapo_edu.models.prefixes import distinct_prompts
+
+MERGING_DEVICES = ("cpu",)
+LOOK_EVERY = 8  # tokens, between one look at whether a GPU's rows have all ended and the next
+
+
+def fastest_decoder(model: PreTrainedModel, max_new_tokens: int, max_rows: int = 0) -> Decoder:
+    return LeanDecoder(model, max_new_tokens, max_rows) if is_llama(model) else decoder_for(model)
+
+
+def sample(
+    model: PreTrainedModel,
+    prompts: Tensor,
+    prompt_mask: Tensor,
+    *,
+    max_new_tokens: int,
+    temperature: float,
+    stop_ids: Tensor,
+    generator: torch.Generator,
+) -> Samples:
+    shape, device = (len(prompts), max_new_tokens), prompts.device
+    draws = torch.rand(shape, generator=generator, device="cpu").to(device)
+    write = _merging if device.type in MERGING_DEVICES else _in_step
+
+    def of_rows(rows: slice) -> Samples:
+        dtypes = (torch.long, torch.bool, torch.float32, torch.float32)
+        out = Samples(*(torch.zeros_like(draws[rows], dtype=dtype) for dtype in dtypes))
+        decoder = fastest_decoder(model, max_new_tokens, max_rows=len(out.tokens))
+        # Inference mode is quicker still, but another model may keep a tensor made under it.
+        with torch.inference_mode() if isinstance(decoder, LeanDecoder) else nullcontext():
+            distinct, mask, node = distinct_prompts(prompts[rows], prompt_mask[rows])
+            logits = decoder.start(distinct, mask)
+            steps = write(decoder, logits, node, draws[rows], temperature, stop_ids)
+            places, *columns = (torch.cat(column) for column in zip(*steps, strict=True))
+            for tensor, values in zip(out, columns, strict=True):
+                tensor.view(-1)[places] = values
+        return out
+
+    parallel.require_same("prompts", prompts)
+    out = Samples(*parallel.by_rows(of_rows, len(prompts)))
+    require_probabilities(out.entropies)
+    return Samples(*(tensor[:, : int(out.mask.sum(dim=1).max())] for tensor in out))
+
+
+def _merging(
+    decoder: Decoder,
+    logits: Tensor,
+    node: Tensor,
+    draws: Tensor,
+    temperature: float,
+    stop_ids: Tensor,
+) -> Iterator[tuple[Tensor, ...]]:
+    """For a CPU, where arithmetic is dear: rows that agree so far share a prefix, their `node`.
+
+    Yields, for each token, its places in the flattened batch and the columns of `Samples`.
+    """
+    length, stops = draws.shape[1], set(stop_ids.tolist())
+    places = torch.arange(0, draws.numel(), length, device=draws.device)  # of rows still writing
+    for t in range(length):
+        token, log_prob, entropies = _choose(logits, node, draws.take(places), temperature)
+        yield places, token, torch.ones_like(token, dtype=torch.bool), log_prob, entropies
+
+        pairs = list(zip(node.tolist(), token.tolist(), strict=True))
+        going_on = [row for row, (_, last) in enumerate(pairs) if last not in stops]
+        if not going_on or t + 1 == length:
+            return
+        children = _in_their_parents_places(dict.fromkeys(pairs[row] for row in going_on))
+        number = {child: index for index, child in enumerate(children)}
+        parents, tokens = zip(*children, strict=True)
+        unmoved = parents == tuple(range(len(logits)))
+        logits = decoder.extend(None if unmoved else _tensor(parents), _tensor(tokens))
+        node = _tensor([number[pairs[row]] for row in going_on])
+        places = (places if len(going_on) == len(pairs) else places[_tensor(going_on)]) + 1
+
+
+def _in_their_parents_places(children: Collection[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Order the (parent, token) pairs so that few keys and values have to be copied."""
+    heirs = {child[0]: child for child in children if child[0] < len(children)}
+    others = (child for child in children if heirs.get(child[0]) != child)
+    return [heirs.get(place) or next(others) for place in range(len(children))]
+
+
+def _in_step(
+    decoder: Decoder,
+    logits: Tensor,
+    node: Tensor,
+    draws: Tensor,
+    temperature: float,
+    stop_ids: Tensor,
+) -> Iterator[tuple[Tensor, ...]]:
+    """For a GPU, where spare rows are cheap and waiting for an answer is dear: no row leaves."""
+    length, rows = draws.shape[1], torch.arange(len(draws), device=draws.device)
+    writing = torch.ones_like(rows, dtype=torch.bool)
+    for t in range(length):
+        token, log_prob, entropies = _choose(logits, rows if t else node, draws[:, t], temperature)
+        yield rows * length + t, token, writing, log_prob, entropies
+
+        writing = writing & (token[:, None] != stop_ids).all(dim=1)
+        if t + 1 == length or (t % LOOK_EVERY == 0 and not writing.any()):
+            return
+        logits = decoder.extend(None if t else node, token)
+
+
+def _choose(
+    logits: Tensor, node: Tensor, uniform: Tensor, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row, the first token whose cumulative probability is above its uniform draw."""
+    log_pi = log_distribution(logits, temperature)
+    cumulative = log_pi.exp().cumsum(dim=1).index_select(0, node)
+    token = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    token = token[:, 0].clamp(max=logits.shape[1] - 1)
+    return token, log_pi[node, token], entropy(log_pi).index_select(0, node)
+
+
+def _tensor(numbers: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(numbers, dtype=np.int64))  # quicker than `torch.tensor`

@@ -1,0 +1,129 @@
+"""Training in several processes at once, as `torchrun` starts them.
+
+Every process runs the same loop with the same seed, and holds the same batch. They share out the
+dear work on it by rows, and the first of them does whatever must happen only once. In a single
+process, each function here simply does the work.
+"""
+
+import atexit
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stapo_edu.errors import UserError, require
+
+T = TypeVar("T")
+
+_together = ContextVar("together", default=False)
+
+
+def launched() -> int:
+    """How many processes `torchrun` started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def is_first() -> bool:
+    return launched() == 1 or os.environ["RANK"] == "0"
+
+
+def count() -> int:
+    """How many processes are working on this run."""
+    return dist.get_world_size() if _together.get() else 1
+
+
+@contextmanager
+def together(device: str) -> Iterator[None]:
+    """Join the other processes, if there are any. Outside this block each works alone."""
+    if launched() == 1:
+        yield
+        return
+    require(device != "mps", "Several processes cannot share Apple's GPU. Leave out torchrun.")
+    if device == "cuda":
+        local, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        require(local < gpus, f"Each process needs a GPU of its own: use --nproc-per-node {gpus}.")
+        torch.cuda.set_device(local)
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    log = logging.getLogger("stapo_edu")
+    was_disabled, log.disabled = log.disabled, log.disabled or not is_first()
+    try:
+        with _working(together=True):
+            yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        raise UserError("Another process of this run has stopped. Resume to go on.") from error
+    finally:
+        log.disabled = was_disabled
+
+
+def my_share(rows: Tensor) -> Tensor:
+    """A stretch, not every other one, so that the answers to a prompt mostly stay together."""
+    return rows.tensor_split(count())[dist.get_rank()] if count() > 1 else rows
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, in their order."""
+    values: list[Any] = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def by_rows(work: Callable[[slice], Sequence[Tensor]], total: int) -> Sequence[Tensor]:
+    """`work` on all of `total` rows, of which each process does some. It carries no gradient."""
+    if count() == 1 or total < count():
+        return work(slice(0, total))
+    start, stop = (total * (dist.get_rank() + edge) // count() for edge in (0, 1))
+    with _working(together=False):
+        mine = work(slice(start, stop))
+    columns = zip(*gather([tensor.cpu() for tensor in mine]), strict=True)
+    return [torch.cat(column).to(mine[0].device) for column in columns]
+
+
+def once(work: Callable[[], T]) -> T:
+    """The first process does `work`. All of them get its result, or its error."""
+    if count() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if is_first():
+        try:
+            with _working(together=False):
+                outcome[0] = work()
+        except Exception as error:
+            kind = type(error) if isinstance(error, UserError) else UserError
+            dist.broadcast_object_list([None, kind(str(error))])
+            raise
+    result = outcome[0]
+    dist.broadcast_object_list(outcome)
+    if outcome[1]:
+        raise outcome[1]
+    return result if is_first() else outcome[0]
+
+
+def require_same(what: str, tensor: Tensor) -> None:
+    if count() > 1:
+        digest = hashlib.sha256(tensor.cpu().numpy().tobytes()).digest()
+        require(
+            len(set(gather(digest))) == 1,
+            f"The processes of this run have different {what}. Give each the same data and seed, "
+            "and let an environment draw random numbers only from the seed that it is reset with.",
+        )
+
+
+@contextmanager
+def _working(*, together: bool) -> Iterator[None]:
+    token = _together.set(together)
+    try:
+        yield
+    finally:
+        _together.reset(token)
