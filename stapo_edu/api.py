@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stapo_edu import parallel
 from stapo_edu.algorithms.table import algorithm_named, config_for
 from stapo_edu.errors import require
 from stapo_edu.files import write_json, write_text
@@ -30,7 +31,7 @@ from stapo_edu.tasks.base import Task
 from stapo_edu.tasks.control import Control
 from stapo_edu.tasks.fitting import own_task
 from stapo_edu.tasks.multiply import Multiply, problems
-from stapo_edu.tasks.names import make_task
+from stapo_edu.tasks.names import kind_of, make_task
 from stapo_edu.tasks.own import OwnData
 from stapo_edu.tasks.records import examples_from, warn_of_overlap
 from stapo_edu.tasks.reward_files import load_reward
@@ -72,22 +73,32 @@ def train(
     functions = {name: function for name, function in functions.items() if function is not None}
     task = task or None
     device = choose_device(task, device)
-    if isinstance(functions.get("reward"), str | Path):
-        functions["reward"] = load_reward(functions["reward"], device=device)
-    if task is None:
-        data = read_data(data, columns=columns)
-        held_out = None if held_out is None else read_data(held_out, columns=columns)
-    elif data is not None and entry.columns:
-        data = examples_from(data, columns)
-    describe = partial(plan, algorithm, task, model, seed, options, functions, data, held_out)
-    record, folder, resume = _find_folder(describe, out, resume)
-
-    config, reward = config_for(algorithm, task, record["settings"]), functions.pop("reward", None)
-    world = make_task(task, config, reward) if task else None
-    policy: Any = _make_policy(world, record, config, device)
-    threads = config.threads or choose_threads(sum(p.numel() for p in policy.model.parameters()))
-    reuse_freed_memory()
+    require(
+        parallel.launched() == 1 or kind_of(task) != "control",
+        "A control network is too small to share among processes. Leave out torchrun.",
+    )
     with ExitStack() as stack:
+        stack.enter_context(parallel.together(device))
+        if isinstance(functions.get("reward"), str | Path):
+            functions["reward"] = load_reward(functions["reward"], device=device)
+        if task is None:
+            data = read_data(data, columns=columns)
+            held_out = None if held_out is None else read_data(held_out, columns=columns)
+        elif data is not None and entry.columns:
+            data = examples_from(data, columns)
+        describe = partial(plan, algorithm, task, model, seed, options, functions, data, held_out)
+        record, folder, resume = parallel.once(partial(_find_folder, describe, out, resume))
+
+        config, reward = (
+            config_for(algorithm, task, record["settings"]),
+            functions.pop("reward", None),
+        )
+        world = make_task(task, config, reward) if task else None
+        policy: Any = _make_policy(world, record, config, device)
+        threads = config.threads or choose_threads(
+            sum(p.numel() for p in policy.model.parameters())
+        )
+        reuse_freed_memory()
         stack.enter_context(repeatable(policy.device, threads))
         stack.enter_context(explaining_exhaustion(LESS_MEMORY))
         left_out: list[str] = []
@@ -95,25 +106,36 @@ def train(
             world, left_out = own_task(algorithm, data, held_out, reward, policy, config)
         elif isinstance(world, Multiply) and data:
             warn_of_overlap(data, problems(config.eval_split))
+        elif isinstance(world, Control):
+            stack.callback(world.close)
         if algorithm == "reward-model":
             world = _ranking(world, policy, config, record["seed"])
             policy = new_reward_model(policy, pooling=config.pooling)
-        folder = folder or folders.new_folder(_default_name(record))
-        stack.enter_context(folders.locked(folder))
-        if not resume:
-            resuming.require_vacant(folder)  # again, now that nobody else can be writing
-        if isinstance(world, Control):
-            stack.callback(world.close)
-        write_json(folder / folders.CONFIG, record | {"device": device, "threads": threads})
-        if left_out:
-            write_text(folder / folders.LEFT_OUT, "".join(f"{line}\n" for line in left_out))
-        recorder = Recorder(folder, policy, world, config, seed=record["seed"], on_step=on_step)
+
+        record |= {"device": device, "threads": threads, "processes": parallel.count()}
+        home = parallel.once(partial(_move_in, stack, folder, record, resume, left_out))
+        recorder = Recorder(home, policy, world, config, seed=record["seed"], on_step=on_step)
         arguments = (recorder, policy, world, config, *([data] if task and data else []))
-        stack.callback(_vacate_if_never_started, folder)
         status = recorder.record(partial(entry.loop, *arguments, **functions))
-    if status == "interrupted" and not hasattr(builtins, "__IPYTHON__"):
-        raise KeyboardInterrupt(f"Stopped after step {recorder.step - 1}, and saved in {folder}.")
-    return replace(folders.load_run(folder), policy=policy, critic=recorder.critic)
+        if status == "interrupted" and not hasattr(builtins, "__IPYTHON__"):
+            raise KeyboardInterrupt(f"Stopped after step {recorder.step - 1}, and saved in {home}.")
+        run = parallel.once(partial(folders.load_run, home))
+    return replace(run, policy=policy, critic=recorder.critic)
+
+
+def _move_in(
+    stack: ExitStack, folder: Path | None, record: dict[str, Any], resume: bool, left_out: list[str]
+) -> Path:
+    """Take the folder, or a new one, for as long as `stack` lasts, and say what is to run in it."""
+    folder = folder or folders.new_folder(_default_name(record))
+    stack.enter_context(folders.locked(folder))
+    if not resume:
+        resuming.require_vacant(folder)  # again, now that nobody else can be writing
+    write_json(folder / folders.CONFIG, record)
+    if left_out:
+        write_text(folder / folders.LEFT_OUT, "".join(f"{line}\n" for line in left_out))
+    stack.callback(_vacate_if_never_started, folder)
+    return folder
 
 
 def _find_folder(

@@ -90,7 +90,7 @@ def train(arguments: Arguments) -> None:
         given = getattr(arguments, flag)
         require(arguments.data or not given, f"--{flag.replace('_', '-')} goes with --data.")
     files = {key: _read(getattr(arguments, key), arguments) for key in ("data", "held_out")}
-    from stapo_edu import api
+    from stapo_edu import api, parallel
 
     settings = _settings(arguments) | files
     if arguments.reward is not None:
@@ -107,6 +107,8 @@ def train(arguments: Arguments) -> None:
             raise KeyboardInterrupt(
                 f"{str(stop) or 'Stopped.'} Add --resume to continue."
             ) from None
+    if not parallel.is_first():
+        return
     summary = run.summary
     score = (run.config["data"] or {}).get("score", "score")
     print(f"Held-out {score} {run.before:.3f} -> {run.after:.3f}", end=" ")

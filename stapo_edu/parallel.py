@@ -45,7 +45,7 @@ def together(device: str) -> Iterator[None]:
     if launched() == 1:
         yield
         return
-    require(device != "mps", "Several processes cannot share Apple's GPU. Leave out torchrun.")
+    require(device != "mps", "Several processes cannot share Apple's GPU. Use the device cpu.")
     if device == "cuda":
         local, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
         require(local < gpus, f"Each process needs a GPU of its own: use --nproc-per-node {gpus}.")

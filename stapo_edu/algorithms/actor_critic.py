@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stapo_edu import parallel
 from stapo_edu.algorithms.ppo_settings import PPOConfig
 from stapo_edu.core import losses
 from stapo_edu.core.advantages import carried_advantages, explained_variance, length_adaptive_lambda
@@ -152,11 +153,14 @@ class ActorCritic:
 
         def spread(values: Tensor) -> Tensor:
             kept = torch.where(shown.selected, values, 0.0) * boost
-            return torch.zeros_like(value_loss).index_put((needed,), kept)
+            return (
+                kept if shown is part else torch.zeros_like(value_loss).index_put((needed,), kept)
+            )
 
         found = {name: spread(values) for name, values in found.items()}
-        bonus = config.entropy_coef * spread(now.entropies)
-        terms = found["policy_loss"] + config.value_coef * value_loss - bonus
+        terms = found["policy_loss"] + config.value_coef * value_loss
+        if config.entropy_coef:
+            terms = terms - config.entropy_coef * spread(now.entropies)
         return terms, found | {"value_loss": value_loss}
 
     def _critic_terms(self, batch: Scored, boost: Tensor, rows: Tensor) -> Terms:
@@ -170,10 +174,17 @@ class ActorCritic:
         self, batch: Scored, epochs: int, generator: torch.Generator
     ) -> Iterator[Scored]:
         size = len(batch.rollouts)
+        if self.config.minibatches == 1:  # then the order of the rows makes no difference
+            yield from [batch] * epochs
+            return
         for _ in range(epochs):
             order = torch.randperm(size, generator=generator, device="cpu").to(batch.targets.device)
             yield from (batch[r] for r in order.tensor_split(min(self.config.minibatches, size)))
 
     def _in_slices(self, function: Callable[[Rollouts], Tensor], rollouts: Rollouts) -> Tensor:
-        size = self.config.micro_batch_size or len(rollouts)
-        return torch.cat([function(rollouts[i : i + size]) for i in range(0, len(rollouts), size)])
+        def of_rows(rows: slice) -> list[Tensor]:
+            size = self.config.micro_batch_size or len(rollouts)
+            starts = range(rows.start, rows.stop, size)
+            return [torch.cat([function(rollouts[i : min(i + size, rows.stop)]) for i in starts])]
+
+        return parallel.by_rows(of_rows, len(rollouts))[0]

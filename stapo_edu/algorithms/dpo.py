@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from stapo_edu import parallel
 from stapo_edu.algorithms.pairs import encode_pairs
 from stapo_edu.core.losses import dpo_loss, ipo_loss, preference_margin
 from stapo_edu.core.rollouts import Ending, Rollouts
@@ -59,10 +60,8 @@ def dpo(
     with run.preparing() as generator, torch.no_grad():
         pairs = data or task.preference_pairs(policy, config.pairs, config.preference, generator)
         answers = encode_pairs(policy, pairs, config.max_length)
-        every_pair = torch.arange(len(pairs), device=policy.device)
-        chunks = every_pair.split(config.micro_batch_size or config.batch_size)
         # No update has been made yet, so the policy is still its own reference.
-        reference = torch.cat([pair_log_probs(policy, answers, chunk) for chunk in chunks])
+        (reference,) = parallel.by_rows(partial(_score, policy, answers, config), len(pairs))
 
     loss_fn = loss_fn or LOSSES[config.loss]
     optimizer = adamw(policy.model.parameters(), config)
@@ -79,6 +78,14 @@ def pair_log_probs(policy: LanguagePolicy, answers: Rollouts, pairs: Tensor) -> 
     """[pairs, 2] log π of each whole chosen and rejected answer, which are rows 2i and 2i + 1."""
     rows = torch.stack([2 * pairs, 2 * pairs + 1], dim=1).flatten()
     return policy.log_probs(answers[rows].trimmed()).sum(dim=1).view(-1, 2)
+
+
+def _score(
+    policy: LanguagePolicy, answers: Rollouts, config: DPOConfig, pairs: slice
+) -> list[Tensor]:
+    numbers = torch.arange(pairs.start, pairs.stop, device=policy.device)
+    chunks = numbers.split(config.micro_batch_size or config.batch_size)
+    return [torch.cat([pair_log_probs(policy, answers, chunk) for chunk in chunks])]
 
 
 def _terms(

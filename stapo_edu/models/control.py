@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -69,11 +70,13 @@ class ControlNetwork(nn.Module):
 
     def features(self, observations: Tensor) -> Tensor:
         # Any further columns are history that only the critic reads.
-        now, past = (
-            observations[:, : self.now],
-            observations[:, self.now : self.shape["observations"]],
-        )
-        return self.body(torch.cat([now, self.encoder(past)], dim=1))
+        seen = observations[:, : self.shape["observations"]]
+        if self.shape["encoding"] != "concatenated":
+            seen = torch.cat([seen[:, : self.now], self.encoder(seen[:, self.now :])], dim=1)
+        first, _, second, _ = self.body  # called by hand: at this size, a module's call is dear
+        return F.linear(
+            F.linear(seen, first.weight, first.bias).tanh(), second.weight, second.bias
+        ).tanh()
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,11 +108,12 @@ class ControlPolicy:
     def act(self, observations: Tensor, generator: torch.Generator) -> Tensor:
         """One sampled action for each row of `observations`."""
         outputs = self.model(observations)
-        if not outputs.isfinite().all():
+        if not math.isfinite(outputs.sum()):
             raise DivergedError("The policy's output is not finite.")
         if self.model.log_std is None:
-            chances = outputs.softmax(dim=-1).cpu()
-            return torch.multinomial(chances, 1, generator=generator)[:, 0].to(self.device)
+            # Each action waits a random time, shorter if it is likelier. The first to come is taken.
+            waits = torch.empty(outputs.shape, device="cpu").exponential_(generator=generator)
+            return (outputs - waits.to(outputs.device).log()).argmax(dim=1)
         noise = torch.randn(outputs.shape, generator=generator, device="cpu").to(self.device)
         return outputs + noise * self.model.log_std.exp()
 
@@ -120,10 +124,10 @@ class ControlPolicy:
         features = self.features(rollouts)
         outputs, log_std = self.model.head(features), self.model.log_std
         if log_std is None:
-            log_pi = outputs.log_softmax(dim=-1)
-            return Reading(
-                log_pi.gather(2, rollouts.actions[..., None])[..., 0], entropy(log_pi), features
-            )
+            # With the few actions first, the arithmetic runs along the many rows, which is quicker.
+            log_pi = outputs[:, 0].T.contiguous().log_softmax(dim=0)
+            chosen = log_pi.gather(0, rollouts.actions.T).T
+            return Reading(chosen, entropy(log_pi.T)[:, None], features)
         distance = (rollouts.actions - outputs) / log_std.exp()
         log_probs = (-0.5 * distance**2 - log_std - LOG_ROOT_TWO_PI).sum(dim=-1)
         return Reading(

@@ -178,7 +178,9 @@ class LanguagePolicy:
         """The text of each answer, without its stop token."""
         lengths = rollouts.lengths - self._stopped(rollouts.actions, rollouts.mask).long()
         rows = zip(rollouts.actions.tolist(), lengths.tolist(), strict=True)
-        return self.tokenizer.batch_decode([ids[:length] for ids, length in rows])
+        answers = [tuple(ids[:length]) for ids, length in rows]
+        texts = {ids: self.tokenizer.decode(list(ids)) for ids in set(answers)}  # groups repeat
+        return [texts[ids] for ids in answers]
 
     def as_rollouts(
         self, inputs: Tensor, input_mask: Tensor, samples: plain.Samples, group: Tensor

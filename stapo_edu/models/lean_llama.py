@@ -16,6 +16,7 @@ from stapo_edu.models.prefixes import PrefixTree, pick, prefix_tree
 FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 FIXED_ROTATIONS = ("default", "linear", "llama3")  # other kinds change with the length
 FUSE_BELOW = 2**18  # weights in a matrix: fusing copies them, which pays only while they are few
+SHORT_ROW = 64  # tokens
 
 # (layer, queries, keys and values side by side) → attended; each is [N, heads, head size]
 Attend = Callable[[int, Tensor, Tensor], Tensor]
@@ -38,11 +39,15 @@ def _as_one(norm: nn.Module, *linears: nn.Module) -> Callable[[Tensor], Tensor]:
     if all(
         type(m) is nn.Linear and m.bias is None and m.weight.numel() < FUSE_BELOW for m in linears
     ):
-        # The norm's gain scales the rows of the matrix after it, so fold it in there.
-        weight = torch.cat([m.weight.T for m in linears], dim=1) * norm.weight[:, None]
-        width, epsilon = len(weight), norm.variance_epsilon
+        # RMS(x) = √(|x|² + ε·width) / √width. That constant, and the norm's gain, go in the matrix.
+        width = len(norm.weight)
+        weight = torch.cat([m.weight for m in linears]) * (norm.weight * width**0.5)
+        weight, floor = (
+            weight.T.contiguous(),
+            weight.new_tensor(norm.variance_epsilon * width).sqrt(),
+        )
         return lambda x: (
-            (x * (torch.linalg.vecdot(x, x) / width + epsilon).rsqrt()[:, None]) @ weight
+            (x / torch.linalg.vector_norm(x, dim=1, keepdim=True).hypot(floor)) @ weight
         )
 
     def apart(x: Tensor) -> Tensor:
@@ -95,14 +100,30 @@ class LeanLlama:
         return self.norm(x)
 
 
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """All are [rows, heads, tokens, size]. `bias` is −∞ where a query may not look."""
+    if queries.device.type != "cpu":
+        return F.scaled_dot_product_attention(queries, keys, values, bias)
+    # The CPU's fused kernel has a fixed cost for each head of each row, and these are short.
+    scores = torch.add(bias, queries @ keys.mT, alpha=queries.shape[-1] ** -0.5)
+    return scores.softmax(dim=-1) @ values
+
+
 def _attend_in_tree(tree: PrefixTree, queries: Tensor, keys_values: Tensor) -> Tensor:
     """Only attention ever sees whole rows."""
-    keys, values = pick(keys_values, tree.paths).transpose(1, 2).chunk(2, dim=1)
-    queries = pick(queries, tree.paths).transpose(1, 2)
-    attended = F.scaled_dot_product_attention(
-        queries, keys, values, is_causal=True, enable_gqa=True
-    )
-    return pick(attended.transpose(1, 2).flatten(0, 1), tree.home)
+    length, (_, heads, size) = tree.paths.shape[1], queries.shape
+
+    def along_paths(x: Tensor) -> Tensor:  # [nodes, heads, size] to [rows, heads, length, size]
+        head = torch.arange(x.shape[1], device=x.device)[:, None]
+        return pick(x.flatten(0, 1), tree.paths[:, None] * x.shape[1] + head)
+
+    q, k, v = map(along_paths, (queries, *keys_values.chunk(2, dim=1)))
+    if length <= SHORT_ROW and q.shape == k.shape and q.device.type == "cpu":
+        attended = _attention(q, k, v, q.new_full((length, length), -torch.inf).triu(1))
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    row, head = tree.row[:, None], torch.arange(heads, device=q.device)
+    return pick(attended.reshape(-1, size), (row * heads + head) * length + tree.depth[:, None])
 
 
 def tree_hidden(model: PreTrainedModel, tree: PrefixTree, wanted: Tensor) -> Tensor:
@@ -121,48 +142,58 @@ class LeanDecoder:
 
     def start(self, prompts: Tensor, mask: Tensor) -> Tensor:
         (rows, self.length), tree = prompts.shape, prefix_tree(prompts, mask)
-        room, kind = self.length + self.max_new_tokens, prompts.device.type
-        self.llama = llama = LeanLlama(self.model, room)
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        shape = (max(rows, self.max_rows), len(llama.layers), 2 * llama.kv_heads, room, llama.size)
-        self.cache = prompts.new_empty(shape, dtype=dtype)
+        self.llama = LeanLlama(self.model, self.length + self.max_new_tokens)
+        self.caches = self._new_caches(max(rows, self.max_rows))
+        self.bias = F.pad(mask.to(self.caches[0].dtype).log(), (0, self.max_new_tokens))[
+            :, None, None
+        ]
         self.padding = None if mask.all() else (~mask).sum(dim=1)
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            self.cache[:rows, layer, :, : self.length] = pick(keys_values, tree.node).transpose(
-                1, 2
-            )
+            for cache, new in zip(self.caches, keys_values.chunk(2, dim=1), strict=True):
+                cache[layer, :rows, :, : self.length] = pick(new, tree.node).transpose(1, 2)
             return _attend_in_tree(tree, queries, keys_values)
 
-        return self.model.lm_head(llama.hidden(tree.tokens, tree.depth, attend, tree.node[:, -1]))
+        return self.model.lm_head(
+            self.llama.hidden(tree.tokens, tree.depth, attend, tree.node[:, -1])
+        )
 
     def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         if parents is not None:
             self._inherit(parents)
-        rows, kv_heads, column = tokens.shape[0], self.llama.kv_heads, self.length
-        self.length += 1
-        positions: Tensor | int = column
-        visible = None
-        if self.padding is not None:
-            positions = column - self.padding
-            visible = torch.arange(self.length, device=tokens.device) >= self.padding[:, None]
-            visible = visible[:, None, None]
-        layers = self.cache[:rows, :, :, : self.length].unbind(dim=1)
+        rows, column, self.length = len(tokens), self.length, self.length + 1
+        keys, values = (cache[:, :rows, :, : self.length].unbind() for cache in self.caches)
+        bias, kv_heads = self.bias[..., : self.length], self.llama.kv_heads
 
         def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            layers[layer].select(2, column).copy_(keys_values)
+            keys[layer][:, :, column], values[layer][:, :, column] = keys_values.chunk(2, dim=1)
             # The heads that share a key are asked together, as if they were several tokens.
-            queries = queries.unflatten(1, (kv_heads, -1))
-            return F.scaled_dot_product_attention(queries, *layers[layer].chunk(2, dim=1), visible)
+            queries = queries.view(rows, kv_heads, -1, self.llama.size)
+            return _attention(queries, keys[layer], values[layer], bias)
 
+        positions = column if self.padding is None else column - self.padding
         return self.model.lm_head(self.llama.hidden(tokens, positions, attend))
 
     def _inherit(self, parents: Tensor) -> None:
         """A prefix that has its parent's place already has its keys and values."""
-        if len(parents) > len(self.cache):
-            old, self.cache = self.cache, self.cache.new_empty(len(parents), *self.cache.shape[1:])
-            self.cache[: len(old), :, :, : self.length] = old[:, :, :, : self.length]
         moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
-        written = self.cache[:, :, :, : self.length]
-        written[moved] = written.index_select(0, parents[moved])
-        self.padding = None if self.padding is None else self.padding[parents]
+        old = [cache[..., : self.length, :] for cache in self.caches]
+        if len(parents) > old[0].shape[1]:
+            self.caches, moved = (
+                self._new_caches(len(parents)),
+                torch.arange(len(parents), device=parents.device),
+            )
+        for cache, written in zip(self.caches, old, strict=True):
+            cache[:, moved, :, : self.length] = written[:, parents[moved]]
+        self.bias, self.padding = (
+            self.bias[parents],
+            None if self.padding is None else self.padding[parents],
+        )
+
+    def _new_caches(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, [layers, rows, heads, tokens, size]. The keys lie as they are read."""
+        llama, kind = self.llama, self.model.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        shape, room = (len(llama.layers), rows, llama.kv_heads), len(llama.cos)
+        keys = llama.cos.new_empty((*shape, llama.size, room), dtype=dtype).mT
+        return keys, keys.new_empty((*shape, room, llama.size))

@@ -16,7 +16,7 @@ class PrefixTree:
     tokens: Tensor  # [N] the last token of each prefix
     depth: Tensor  # [N] the position of that token
     paths: Tensor  # [distinct rows, length] the nodes along each distinct row
-    home: Tensor  # [N] one place where each node stands in the flattened `paths`
+    row: Tensor  # [N] one of the `paths` that passes through each node
     node: Tensor  # shaped like the rows given: the node that ends at each of their tokens
 
 
@@ -37,7 +37,7 @@ def prefix_tree(tokens: Tensor, mask: Tensor) -> PrefixTree:
         tokens=rows[row, depth],
         depth=depth,
         paths=paths,
-        home=row * rows.shape[1] + depth,
+        row=row,
         node=paths[row_of].gather(1, position),
     )
 

@@ -20,6 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from stapo_edu import parallel
 from stapo_edu.errors import DivergedError, RewardError, require
 from stapo_edu.files import write_json, write_text
 from stapo_edu.runs import folder as names
@@ -63,7 +64,8 @@ class Recorder:
         on_step: OnStep | None = None,
     ) -> None:
         self.folder, self.policy, self.task, self.config = folder, policy, task, config
-        self.seed, self.on_step = seed, on_step
+        self._writes = parallel.is_first()  # of several processes, the others only read the folder
+        self.seed, self.on_step = seed, on_step if self._writes else None
         self.critic: Any = None  # a loop that has one leaves it here
         lag = getattr(config, "lag", 0)
         self._worker = LaggingWorker(policy, lag) if lag else None
@@ -100,7 +102,8 @@ class Recorder:
             except BaseException as error:
                 if not self.started:
                     raise
-                self._keep_last_good_state()
+                if self._writes:
+                    self._keep_last_good_state()
                 if isinstance(error, KeyboardInterrupt):
                     return self._finish("interrupted", evaluate=False)
                 failed_step = self.progress["step"]
@@ -118,7 +121,7 @@ class Recorder:
                         f"{error} {kept} Mend that and resume. Mended data needs a new run."
                     ) from error.__cause__
                 raise
-            return self._finish("interrupted" if self._interrupted.is_set() else "finished")
+            return self._finish("interrupted" if self._asked_to_stop() else "finished")
 
     @contextmanager
     def preparing(self) -> Iterator[torch.Generator]:
@@ -141,7 +144,7 @@ class Recorder:
         """Yield the generator of each step still to take. Resuming happens on the first call."""
         self._begin(optimizer)
         full_rates = [group["lr"] for group in optimizer.param_groups]
-        while self.step <= self.config.steps and not self._interrupted.is_set():
+        while self.step <= self.config.steps and not self._asked_to_stop():
             if self.progress.get("control", {}).get("solved"):
                 break
             for group, rate in zip(optimizer.param_groups, full_rates, strict=True):
@@ -150,9 +153,9 @@ class Recorder:
             if self._worker:
                 self._worker.begin_step(self.step)
             yield seeded(self.seed, TRAINING, self.step)
-            if time.perf_counter() >= self._checkpoint_due:
+            if self._writes and time.perf_counter() >= self._checkpoint_due:
                 self._checkpoint()
-        self._checkpoint()
+        parallel.once(self._checkpoint)
 
     def log(self, **metrics: float | torch.Tensor) -> None:
         """End the step. Drawing, evaluating and saving are not counted in its seconds."""
@@ -172,8 +175,9 @@ class Recorder:
         if every := self.config.eval_every:
             latest = self.progress.get("held_out", self.progress["before"])
             row["held_out"] = done["held_out"] = latest if self.step % every else self._evaluate()
-        with (self.folder / names.METRICS).open("a", encoding="utf-8", newline="\n") as file:
-            file.write(json.dumps(row) + "\n")
+        if self._writes:
+            with (self.folder / names.METRICS).open("a", encoding="utf-8", newline="\n") as file:
+                file.write(json.dumps(row) + "\n")
         self.progress |= done
         self._mid_step = False
         if self.on_step:
@@ -182,7 +186,7 @@ class Recorder:
     def _begin(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "_mid_step", True))
-        if (self.folder / names.CHECKPOINT).exists():
+        if parallel.once((self.folder / names.CHECKPOINT).exists):
             # Its reward may have been edited since, and `before` must be judged as `after` will be.
             rescored = {"before": self._evaluate()} if isinstance(self.task, OwnData) else {}
             self._rewind()
@@ -193,10 +197,14 @@ class Recorder:
             if isinstance(self.task, Control):
                 self.progress["control"] = self.task.progress()
             self.progress["before"] = self._evaluate()
-            write_text(self.folder / names.METRICS, "")
-        self._checkpoint()
-        (self.folder / names.SUMMARY).unlink(missing_ok=True)
+            parallel.once(lambda: write_text(self.folder / names.METRICS, ""))
+        parallel.once(self._checkpoint)
+        parallel.once(lambda: (self.folder / names.SUMMARY).unlink(missing_ok=True))
         self.started = True
+
+    def _asked_to_stop(self) -> bool:
+        """Ctrl-C reaches each process at its own moment, and all must stop after the same step."""
+        return any(parallel.gather(self._interrupted.is_set()))
 
     def _evaluate(self) -> float:
         generator = seeded(self.seed, EVALUATION)
@@ -216,13 +224,15 @@ class Recorder:
     def _rewind(self) -> None:
         """Go back to the checkpoint, and drop the metrics of the steps after it."""
         self.progress = load_checkpoint(self.folder / names.CHECKPOINT, self.optimizer, self._older)
+        self._mid_step = False
+        if not self._writes:
+            return
         rows = names.read_metrics(self.folder)[: self.progress["step"]]
         require(
             len(rows) == self.progress["step"],
             f"{self.folder / names.METRICS} has lost some of its lines. Restore it from a copy.",
         )
         write_text(self.folder / names.METRICS, "".join(json.dumps(row) + "\n" for row in rows))
-        self._mid_step = False
 
     def _keep_last_good_state(self) -> None:
         if self._mid_step or not self.policy.is_finite():
@@ -231,11 +241,8 @@ class Recorder:
             self._checkpoint()
 
     def _finish(self, status: str, *, evaluate: bool = True) -> str:
-        model, draft = self.folder / names.MODEL, self.folder / f"{names.MODEL}.partial"
-        shutil.rmtree(draft, ignore_errors=True)
-        self.policy.save(draft)
-        shutil.rmtree(model, ignore_errors=True)  # the checkpoint holds these weights too
-        draft.rename(model)
+        if self._writes:
+            self._save_model()
         summary = {
             "format": names.FORMAT,
             "status": status,
@@ -250,10 +257,20 @@ class Recorder:
             summary |= {"env_steps": self.progress.get("env_steps", 0), "solved": None}
             if evaluate:
                 self._save_episodes(self.task, self.policy)
-        write_json(self.folder / names.SUMMARY, summary)
+        if self._writes:
+            write_json(self.folder / names.SUMMARY, summary)
         return status
+
+    def _save_model(self) -> None:
+        model, draft = self.folder / names.MODEL, self.folder / f"{names.MODEL}.partial"
+        shutil.rmtree(draft, ignore_errors=True)
+        self.policy.save(draft)
+        shutil.rmtree(model, ignore_errors=True)  # the checkpoint holds these weights too
+        draft.rename(model)
 
     def _save_episodes(self, task: Agent, policy: Any) -> None:
         split, generator = self.config.eval_split, seeded(self.seed, EVALUATION)
-        episodes = task.play(policy, range(EPISODES_KEPT), split=split, generator=generator)
-        save_episodes(self.folder / names.EPISODES, episodes)
+        seeds = range(min(task.eval_problems or EPISODES_KEPT, EPISODES_KEPT))
+        episodes = task.play(policy, seeds, split=split, generator=generator)
+        if self._writes:
+            save_episodes(self.folder / names.EPISODES, episodes)

@@ -81,7 +81,6 @@ class AgentConfig(LanguageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("max_turns")
-        require(not self.eval_problems, "An agent is scored on all of its held-out tasks.")
         require(
             self.compact_after or self.piece_credit == "joined",
             f"piece_credit={self.piece_credit} needs pieces. Set compact_after, such as to 30.",

@@ -1,12 +1,17 @@
-"""The one gradient step that every algorithm takes."""
+"""The one gradient step that every algorithm takes, in one process or in several."""
 
+import math
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from stapo_edu import parallel
 from stapo_edu.core.shapes import same_shape
 from stapo_edu.errors import DivergedError
+from stapo_edu.runs.gradients import accumulate_gradients
 from stapo_edu.runs.settings import Config
 
 # From some row numbers to their loss terms, and to any diagnostics of the same shape.
@@ -31,22 +36,43 @@ def update(
 ) -> dict[str, float]:
     """Step down the gradient of Σ terms × weights. A row with no weight is never computed.
 
+    The sum may be taken in any parts, so micro-batches and processes do not change the step.
     `only` names the one group of the optimiser's parameters that may move. Returns the loss, the
     norm of the first group's gradient, and the mean of each diagnostic over `mask`.
     """
-    optimizer.zero_grad()
-    totals = {"loss": weights.new_zeros(())}
-    needed = weights.any(dim=1).nonzero()[:, 0]
-    for rows in needed.split(config.micro_batch_size or len(weights)) if len(needed) else ():
-        terms, diagnostics = loss_of_rows(rows)
-        same_shape(loss_terms=terms, weights=weights[rows])
-        loss = (torch.where(weights[rows] != 0, terms, 0.0) * weights[rows]).sum()
-        loss.backward()
-        totals["loss"] += loss.detach()
-        for name, values in diagnostics.items():
-            share = torch.where(mask[rows], values.detach(), 0.0).sum() / mask.sum()
-            totals[name] = totals.get(name, 0.0) + share
+    shares, decisions = [{"loss": 0.0}], int(mask.sum())
 
+    def loss_of(rows: Tensor) -> Tensor:
+        terms, diagnostics = loss_of_rows(rows)
+        weight, decided = weights.index_select(0, rows), mask.index_select(0, rows)
+        same_shape(loss_terms=terms, weights=weight)
+        loss = (torch.where(weight != 0, terms, 0.0) * weight).sum()
+        sums = [torch.where(decided, values.detach(), 0).sum() for values in diagnostics.values()]
+        total, *sums = torch.stack([loss.detach(), *sums]).tolist()
+        means = {name: x / decisions for name, x in zip(diagnostics, sums, strict=True)}
+        shares.append({"loss": total, **means})
+        return loss
+
+    needed = weights.any(dim=1).nonzero()[:, 0]
+    parallel.require_same("batches", needed)
+    mine = parallel.my_share(needed)
+    parts = mine.split(config.micro_batch_size or len(weights)) if len(mine) else ()
+    optimizer.zero_grad()
+    accumulate_gradients(optimizer, [partial(loss_of, rows) for rows in parts])
+
+    stats: dict[str, float] = {}
+    for share in chain.from_iterable(parallel.gather(shares)):
+        stats |= {name: stats.get(name, 0.0) + value for name, value in share.items()}
+    norms = _clip(optimizer, config.max_grad_norm, only)
+    for name, total in (("loss", stats["loss"]), ("gradient's norm", sum(norms))):
+        if not math.isfinite(total):
+            raise DivergedError(f"The {name} is {total}.")
+    optimizer.step()
+    return stats | {"grad_norm": norms[0]}
+
+
+def _clip(optimizer: torch.optim.Optimizer, limit: float, only: int | None) -> list[float]:
+    """Hold the gradient of each group that moves to the limit, and return the norms that it had."""
     norms = []
     for index, group in enumerate(optimizer.param_groups):
         moves = only in (None, index)
@@ -54,10 +80,8 @@ def update(
             if not moves or parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter) if moves else None
         if moves:
-            norms.append(nn.utils.clip_grad_norm_(group["params"], config.max_grad_norm))
-    totals["grad_norm"] = norms[0]
-    for name, total in (("loss", totals["loss"]), ("gradient's norm", torch.stack(norms).sum())):
-        if not total.isfinite():
-            raise DivergedError(f"The {name} is {float(total)}.")
-    optimizer.step()
-    return {name: float(total) for name, total in totals.items()}
+            norm = nn.utils.get_total_norm([parameter.grad for parameter in group["params"]])
+            norms.append(float(norm))
+            if norms[-1] > limit:
+                nn.utils.clip_grads_with_norm_(group["params"], limit, norm)
+    return norms

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from stapo_edu import parallel
 from stapo_edu.api import train
 from stapo_edu.errors import DivergedError, UserError, require
 from stapo_edu.files import write_text
@@ -44,6 +45,7 @@ def sweep(
         seeds >= 1 and jobs >= 1 and first_seed >= 0,
         "seeds and jobs must be 1 or more, and first_seed 0 or more.",
     )
+    require(parallel.launched() == 1, "A sweep starts processes of its own. Leave out torchrun.")
     out, device, grid = Path(out), choose_device(task, device), dict(grid or {})
     request: dict[str, Any] = dict(
         algorithm=algorithm, task=task, model=model, grid=grid, settings=settings

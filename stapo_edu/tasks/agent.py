@@ -36,6 +36,7 @@ class Agent:
     compact_after: int = 0  # words; above 0, the prompt holds notes and the current piece instead
     max_turns: int = 100  # for an environment that never ends by itself
     incomplete_groups: Literal["refill", "drop", "keep"] = "refill"
+    eval_problems: int = 0  # held-out tasks in a score; 0 is `EVALUATION_EPISODES`
 
     def roll_out(
         self, policy: LanguagePolicy, *, prompts: int, repeats: int, generator: torch.Generator
@@ -63,7 +64,7 @@ class Agent:
     def evaluate(self, policy: LanguagePolicy, *, split: str, generator: torch.Generator) -> float:
         """The mean total reward. An episode whose environment raised is left out."""
         # Seeds of their own, in case the environment pays no heed to the split.
-        seeds = [2 * n + (split == "dev") for n in range(EVALUATION_EPISODES)]
+        seeds = [2 * n + (split == "dev") for n in range(self.eval_problems or EVALUATION_EPISODES)]
         episodes = self.play(policy.at_temperature(1.0), seeds, split=split, generator=generator)
         _require_some([not episode.error for episode in episodes], episodes)
         if lost := sum(bool(episode.error) for episode in episodes):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stapo_edu import parallel
 from stapo_edu.core.rollouts import Rollouts
 from stapo_edu.errors import require
 from stapo_edu.models.language import LanguagePolicy
@@ -38,7 +39,8 @@ def paid(
         as_sample(problem, text) | {"completion_ids": ids, "tokens": [spelling[i] for i in ids]}
         for problem, text, ids in zip(asked, policy.decode(rollouts), rows, strict=True)
     ]
-    earned, parts = pay(reward, samples)
+    # A reward may be random, or costly, or look at the whole batch. So only one process asks it.
+    earned, parts = parallel.once(lambda: pay(reward, samples))
     as_tensor = rollouts.rewards.new_tensor
     rewards = [
         [0.0] * (length - len(values)) + values + [0.0] * (width - length)

@@ -71,7 +71,7 @@ def make_task(task: str | Task, config: Any, reward: Callable[..., Any] | None) 
     else:
         require(not sizes, "Set items and horizon in your own make_env, not as settings.")
     assert isinstance(task, Agent)
-    for name in ("history", "compact_after", "max_turns", "incomplete_groups"):
+    for name in ("history", "compact_after", "max_turns", "incomplete_groups", "eval_problems"):
         own = getattr(task, name)
         require(
             own in (getattr(Agent, name), getattr(config, name)),
@@ -83,4 +83,5 @@ def make_task(task: str | Task, config: Any, reward: Callable[..., Any] | None) 
         compact_after=config.compact_after if policy_reads_history else 0,
         max_turns=config.max_turns,
         incomplete_groups=config.incomplete_groups,
+        eval_problems=config.eval_problems,
     )

@@ -16,6 +16,7 @@ from stapo_edu.models.loading import resolve_device
 from stapo_edu.runs.folder import Run
 from stapo_edu.studies.records import Arm, Sweep, load_sweep
 from stapo_edu.tables import text_table
+from stapo_edu.tasks.names import kind_of
 from stapo_edu.teach.chapters import chapter_named
 from stapo_edu.teach.checks import Function, check
 from stapo_edu.teach.curves import LiveCurve, show_summary
@@ -29,6 +30,7 @@ from stapo_edu.teach.verdicts import being_marked, show_problem
 T = TypeVar("T")
 
 PROFILES = ("full", "quick")
+QUICK_EVALUATION = 8  # held-out problems: scoring them all would take longer than the training
 CLAIM = "stapo_edu_claim"  # the key, in an output's metadata, that `stapo-edu regress` reads
 
 
@@ -103,6 +105,8 @@ class Lesson:
         require(not being_marked(), "Training is not marked, so it is left out.")
         live = LiveCurve(algorithm, curves, log_steps, title)
         options = {"seed": self.seed, "device": self.device, **options}
+        if self.profile == "quick" and kind_of(options.get("task")) != "control":
+            options.setdefault("eval_problems", QUICK_EVALUATION)
         try:
             with _warnings_as_notes():
                 run = api.train(algorithm, on_step=live, **options)
