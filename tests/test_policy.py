@@ -10,11 +10,12 @@ from helpers import FAMILIES, UNEVEN_PROMPTS, close, untrained
 from scipy import stats
 from tokenizers import Tokenizer, decoders, processors
 from tokenizers.models import BPE
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PreTrainedTokenizerFast
 
 from stapo_edu import UserError, load_policy
 from stapo_edu.core import Ending
-from stapo_edu.models import enumerate_answers, log_prob_gradient
+from stapo_edu.models import LanguagePolicy, enumerate_answers, log_prob_gradient, sampling, scoring
 from stapo_edu.models.lean_llama import is_llama
 from stapo_edu.models.prefixes import prefix_tree
 from stapo_edu.runs import seeded
@@ -34,6 +35,94 @@ def test_tuned_and_plain_agree_on_log_probs_and_gradients(family):
     weights = torch.randn(batch.mask.shape, generator=seeded(1)) / len(batch)
     expected = log_prob_gradient(plain, batch, weights)
     assert (log_prob_gradient(tuned, batch, weights) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama-grouped", "gpt2"])
+def test_logits_in_chunks_change_nothing(family, monkeypatch):
+    policy = untrained(family, temperature=0.7)
+    batch = policy.sample(UNEVEN_PROMPTS, repeats=3, generator=seeded(0))
+
+    def read(policy):
+        reading = policy.read(batch)
+        parts = torch.stack(
+            [reading.log_probs, reading.entropies, reading.features.sum(-1) * batch.mask]
+        )
+        weights = torch.randn(parts.shape, generator=seeded(1))
+        gradients = torch.autograd.grad((parts * weights).sum(), list(policy.model.parameters()))
+        return parts, torch.cat([gradient.flatten() for gradient in gradients])
+
+    expected, gradient = read(replace(policy, tuned=False))
+    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 17 * 7)
+    found = read(policy)
+    close(found[0], expected, 1e-4)
+    assert (found[1] - gradient).norm() < 1e-4 * gradient.norm()
+
+
+def test_a_llama_makes_logits_only_where_a_token_was_chosen():
+    policy, made = untrained("llama"), []
+    policy.model.lm_head.register_forward_hook(lambda _, given, __: made.append(len(given[0])))
+    batch = policy.encode(["4+4-12×3="] * 2, ["123", "124"])
+    policy.features(batch)
+    assert made == []
+    policy.log_probs(batch)
+    assert made == [5]  # after the prompt, "1", "12", "123" and "124"
+
+
+def test_rows_too_long_for_the_short_path_agree_too():
+    policy = untrained("llama", max_new_tokens=4)
+    batch = policy.sample(["12" * 40, "12" * 30 + "7"], repeats=3, generator=seeded(0))
+    for path in (policy, replace(policy, tuned=False)):
+        close(path.log_probs(batch), batch.log_probs, 1e-4)
+
+
+class RoundTrips(TorchDispatchMode):
+    """Counts the operations for which the host would wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+            function.tags
+        )
+        if function is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        self.count += bool(waits) or function.name() in ("aten::item", "aten::is_nonzero")
+        return function(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("family", ["llama-grouped", "qwen3", "gpt2", "mamba"])
+def test_the_sampler_for_gpus_draws_the_same_answers(family, monkeypatch):
+    policy = untrained(family, max_new_tokens=12)
+    expected = policy.sample(UNEVEN_PROMPTS, repeats=4, generator=seeded(0))
+    monkeypatch.setattr(sampling, "MERGING_DEVICES", ())
+    generator = seeded(0)
+    with torch.device("meta"):
+        found = policy.sample(UNEVEN_PROMPTS, repeats=4, generator=generator)
+    assert found.actions.equal(expected.actions) and found.mask.equal(expected.mask)
+    assert not found.mask.all()
+    close(found.log_probs, expected.log_probs, 1e-4)
+    close(found.entropies, expected.entropies, 1e-4)
+
+
+def test_the_sampler_for_gpus_waits_once_in_eight_tokens(monkeypatch):
+    monkeypatch.setattr(sampling, "MERGING_DEVICES", ())
+    monkeypatch.setattr(LanguagePolicy, "stop_ids", [99])
+    counts = []
+    for length in (9, 41):
+        policy = untrained("llama", max_new_tokens=length)
+        with RoundTrips() as trips:
+            policy.sample(UNEVEN_PROMPTS, repeats=2, generator=seeded(0))
+        counts.append(trips.count)
+    assert counts[1] - counts[0] == 32 // 8
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_bf16_is_near_float32(family):
+    exact = untrained(family)
+    rough = replace(exact, bf16=True)
+    batch = rough.sample(UNEVEN_PROMPTS, repeats=4, generator=seeded(0))
+    for log_probs in (batch.log_probs, rough.log_probs(batch)):
+        assert 1e-5 < (log_probs - exact.log_probs(batch)).abs().max() < 0.15
 
 
 def test_which_models_take_the_lean_path(base):

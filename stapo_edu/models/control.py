@@ -111,7 +111,7 @@ class ControlPolicy:
         if not math.isfinite(outputs.sum()):
             raise DivergedError("The policy's output is not finite.")
         if self.model.log_std is None:
-            # Each action waits a random time, shorter if it is likelier. The first to come is taken.
+            # Each action waits a random time, shorter if it is likelier, and the first is taken.
             waits = torch.empty(outputs.shape, device="cpu").exponential_(generator=generator)
             return (outputs - waits.to(outputs.device).log()).argmax(dim=1)
         noise = torch.randn(outputs.shape, generator=generator, device="cpu").to(self.device)

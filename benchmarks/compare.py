@@ -1,0 +1,107 @@
+"""Time stapo-edu beside TRL and Stable-Baselines3. Use an otherwise idle machine.
+
+    python benchmarks/compare.py                  everything, on the CPU
+    python benchmarks/compare.py sft dpo          only these
+    python benchmarks/compare.py --device cuda    the GPU tests first, then everything there
+
+The two sides take turns, and only training is timed. The peer runs at whichever number of threads
+was quickest in a short trial; we run at our default.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import ours
+import peers
+from processes import fresh_process, peak_gigabytes, timed
+from works import WORKS, Timing, Work
+
+from stapo_edu import UserError
+from stapo_edu.models.loading import resolve_device
+from stapo_edu.tables import text_table
+
+TESTS = Path(__file__).resolve().parent.parent / "tests" / "test_gpu.py"
+
+
+def best_threads(process: Any, work: Work, **options: Any) -> int:
+    trial, cores = replace(work, steps=work.trial_steps, per_step=True), os.cpu_count() or 1
+    seconds = {
+        threads: process.submit(timed, peers.run, trial, 0, threads=threads, **options)
+        .result()
+        .seconds(trial)
+        for threads in sorted({1, min(4, cores), max(cores // 2, 1), cores})
+    }
+    print(f"{work.title}: the peer's seconds a step, by threads: {seconds}", flush=True)
+    return min(seconds, key=seconds.__getitem__)
+
+
+def compare(work: Work, device: str, precision: str) -> list[str]:
+    options: dict[str, Any] = dict(device=device, precision=precision)
+    with fresh_process() as us, fresh_process() as them:
+        threads = best_threads(them, work, **options)
+        ourselves, theirs = list[Timing](), list[Timing]()
+        for seed in range(work.runs):
+            ourselves.append(us.submit(timed, ours.run, work, seed, **options).result())
+            theirs.append(
+                them.submit(timed, peers.run, work, seed, threads=threads, **options).result()
+            )
+            both = (
+                f"{side[-1].seconds(work):.3g} s ({side[-1].score})" for side in (ourselves, theirs)
+            )
+            print(f"  seed {seed}: {' against '.join(both)}", flush=True)
+        memory = [side.submit(peak_gigabytes, device).result() for side in (us, them)]
+    seconds = [median(timing.seconds(work) for timing in side) for side in (ourselves, theirs)]
+    return [
+        work.title,
+        f"{work.peer}, {threads}",
+        *(f"{value:.3g}" for value in seconds),
+        f"{seconds[1] / seconds[0]:.1f}",
+        " / ".join(f"{value:.2f}" for value in memory),
+        "" if work.per_step else " / ".join(map(median_score, (ourselves, theirs))),
+    ]
+
+
+def median_score(timings: list[Timing]) -> str:
+    scores = [timing.score for timing in timings if timing.score is not None]
+    unsolved = f" ({len(timings) - len(scores)} unsolved)" * (len(scores) < len(timings))
+    return (f"{median(scores):.5g}" if scores else "none") + unsolved
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
+    parser.add_argument("--precision", choices=["float32", "bf16"], help="default: bf16 on a GPU")
+    parser.add_argument("--runs", type=int, help="of each side (default: 3, and 10 for CartPole)")
+    options = parser.parse_args()
+    if unknown := set(options.works) - set(WORKS):
+        parser.error(f"Unknown work {unknown.pop()!r}. Choose from: {', '.join(WORKS)}.")
+    if options.runs is not None and options.runs < 1:
+        parser.error("--runs must be 1 or more.")
+    if options.device != "cpu":
+        try:
+            resolve_device(options.device)
+        except UserError as error:
+            parser.error(str(error))
+        if failed := subprocess.call([sys.executable, "-m", "pytest", "-q", TESTS]):
+            return failed
+
+    precision = options.precision or ("float32" if options.device == "cpu" else "bf16")
+    rows = [["work", "peer, threads", "ours (s)", "theirs (s)", "ratio", "GB", "score"]]
+    for name in options.works or WORKS:
+        work = replace(WORKS[name], runs=options.runs or WORKS[name].runs)
+        rows.append(compare(work, options.device, precision))
+    print(text_table(rows))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,35 @@
+"""A process for each side, so that each has a peak of memory that is its own."""
+
+import gc
+import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from works import Timing, Work
+
+
+def fresh_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+
+
+def timed(side: Callable[..., Timing], work: Work, seed: int, **options: Any) -> Timing:
+    gc.collect()  # the last run's model
+    with tempfile.TemporaryDirectory() as folder:
+        return side(work, seed, folder, **options)
+
+
+def peak_gigabytes(device: str) -> float:
+    import psutil
+    import torch
+
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9

@@ -1,0 +1,246 @@
+"""On the same batch and weights, our losses and gradients are those of TRL and Stable-Baselines3.
+
+Each side takes real steps, and the gradient is read just before the optimiser uses it.
+"""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from helpers import close
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from stapo_edu import load_policy, train
+from stapo_edu.algorithms.actor_critic import ActorCritic
+from stapo_edu.algorithms.ppo_settings import ControlPPOConfig
+from stapo_edu.core import Ending, clipped_loss, gae
+from stapo_edu.core.advantages import standardize
+from stapo_edu.core.losses import squared_loss
+from stapo_edu.models import Critic
+from stapo_edu.runs import seeded
+from stapo_edu.runs.update import adamw
+from stapo_edu.tasks import Multiply
+from stapo_edu.tasks.control import Control, _as_rollouts
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+sb3 = pytest.importorskip("stable_baselines3")
+
+# Two steps, so that the second is taken away from the reference, or from the policy that sampled.
+OURS = dict(device="cpu", steps=2, learning_rate=1e-3, warmup_steps=0, decay_steps=0)
+OURS |= dict(max_grad_norm=1e9, eval_problems=1)
+THEIRS = dict(output_dir="trl", use_cpu=True, bf16=False, report_to="none", max_steps=2)
+THEIRS |= dict(gradient_checkpointing=False, dataloader_pin_memory=False, save_strategy="no")
+THEIRS |= dict(learning_rate=1e-3, lr_scheduler_type="constant", max_grad_norm=1e9, logging_steps=1)
+
+
+@contextmanager
+def steps_taken(follow=None):
+    """Yields a list of (gradient, weights) before each step. With `follow`, the run is put on the
+    weights of that list after each step, or Adam would magnify the rounding of tiny gradients."""
+    steps = []
+
+    def before(optimizer, *_):
+        names = sorted(
+            (p for group in optimizer.param_groups for p in group["params"]),
+            key=lambda p: order.setdefault(p, float(p.detach().double().sum())),
+        )
+        steps.append(
+            (torch.cat([p.grad.flatten() for p in names]), [p.detach().clone() for p in names])
+        )
+        if follow and len(steps) < len(follow):
+            for parameter, weight in zip(names, follow[len(steps)][1], strict=True):
+                parameter.data.copy_(weight)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+    order = {}  # the two sides list the weights differently, so sort them by their first sums
+    with register_optimizer_step_pre_hook(before):
+        yield steps
+
+
+def assert_same_gradients(ours, theirs):
+    assert len(ours) == len(theirs) == 2
+    for (mine, _), (expected, _) in zip(ours, theirs, strict=True):
+        assert expected.norm() > 1e-3 and (mine - expected).norm() < 1e-4 * expected.norm()
+
+
+def assert_same(ours, theirs, losses, trainer):
+    assert_same_gradients(ours, theirs)
+    logged = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    assert losses == pytest.approx(logged, abs=1e-4)
+
+
+def their_trainer(kind, rows, arguments, **more):
+    base, data = load_policy(device="cpu"), datasets.Dataset.from_list(rows)
+    return kind(
+        base.model, args=arguments, train_dataset=data, processing_class=base.tokenizer, **more
+    )
+
+
+def test_sft_matches_trl():
+    rows = [*Multiply().demonstrations()[::900], dict(prompt="12×34=", completion="408")]
+    with steps_taken() as ours:
+        run = train("sft", task="multiply", data=rows, batch_size=len(rows), **OURS)
+    arguments = trl.SFTConfig(per_device_train_batch_size=len(rows), **THEIRS)
+    trainer = their_trainer(trl.SFTTrainer, rows, arguments)
+    with steps_taken(follow=ours) as theirs:
+        trainer.train()
+    assert_same(ours, theirs, run.curve("loss"), trainer)
+
+
+def test_dpo_matches_trl(base):
+    rows = Multiply().preference_pairs(base, 6, "verified", seeded(0))
+    with steps_taken() as ours:
+        run = train("dpo", task="multiply", data=rows, batch_size=6, beta=0.3, **OURS)
+    arguments = trl.DPOConfig(per_device_train_batch_size=6, beta=0.3, **THEIRS)
+    trainer = their_trainer(trl.DPOTrainer, rows, arguments, ref_model=base.model)
+    with steps_taken(follow=ours) as theirs:
+        trainer.train()
+    assert run.curve("loss")[1] < 0.6
+    assert_same(ours, theirs, run.curve("loss"), trainer)
+
+
+class FixedAnswers:
+    """A task whose batch is always the same, for TRL to be given too."""
+
+    name = "fixed"
+
+    def __init__(self, policy):
+        self.prompts = ["17×23=", "4×5="]
+        batch = policy.sample(self.prompts, repeats=6, generator=seeded(0))
+        self.batch = batch.with_final_rewards(torch.rand(12, generator=seeded(1)))
+
+    def roll_out(self, policy, **_):
+        return self.batch
+
+    def evaluate(self, policy, **_):
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    ("settings", "theirs"),
+    [
+        (dict(kl_coef=0.5), dict(loss_type="grpo", beta=0.5)),
+        (dict(variant="dr_grpo"), dict(loss_type="dr_grpo", scale_rewards="none")),
+        (dict(reduction="token", clip_high=0.28), dict(loss_type="dapo", epsilon_high=0.28)),
+    ],
+    ids=["grpo with kl", "dr_grpo", "dapo"],
+)
+def test_grpo_matches_trl(base, settings, theirs):
+    task = FixedAnswers(base)
+    with steps_taken() as ours:
+        run = train("grpo", task=task, model="multiply-base", **OURS, **settings)
+    assert run.curve("clip_fraction")[1] > 0
+
+    batch, rows = task.batch, [{"prompt": prompt} for prompt in task.prompts]
+    answers = [ids[mask].tolist() for ids, mask in zip(batch.actions, batch.mask, strict=True)]
+
+    class OnTheSameAnswers(trl.GRPOTrainer):
+        def _generate_single_turn(self, *_, **__):
+            return answers, None, None
+
+    arguments = trl.GRPOConfig(
+        per_device_train_batch_size=12,
+        num_generations=6,
+        num_iterations=2,
+        max_completion_length=32,
+        shuffle_dataset=False,
+        **THEIRS | theirs,
+    )
+    trainer = their_trainer(
+        OnTheSameAnswers, rows, arguments, reward_funcs=lambda **_: batch.returns.tolist()
+    )
+    with steps_taken(follow=ours) as steps:
+        trainer.train()
+    assert_same(ours, steps, run.curve("loss"), trainer)
+
+
+def collected_by_sb3(agent):
+    """Its batch as our `Rollouts`, from what the environments said and not from its buffer."""
+    steps = []
+
+    def note(names, _):
+        infos, dones = names["infos"], names["dones"]
+        after = [
+            i.get("terminal_observation", o) for i, o in zip(infos, names["new_obs"], strict=True)
+        ]
+        cut = np.array([info["TimeLimit.truncated"] for info in infos])
+        ending = np.where(cut, Ending.TRUNCATED, dones * Ending.TERMINATED)
+        seen, real = names["obs_tensor"].numpy().copy(), np.ones_like(dones)
+        steps.append(
+            (seen, names["actions"], names["rewards"].copy(), np.array(after), ending, real)
+        )
+        return True
+
+    _, callback = agent._setup_learn(100, note)
+    agent.collect_rollouts(agent.env, callback, agent.rollout_buffer, agent.n_steps)
+    columns = (np.stack(column, axis=1) for column in zip(*steps, strict=True))
+    batch = _as_rollouts(*columns, device="cpu")
+    return replace(batch, log_probs=torch.tensor(agent.rollout_buffer.log_probs.T.reshape(-1, 1)))
+
+
+def test_gae_and_the_ppo_loss_match_stable_baselines():
+    from stable_baselines3.common.env_util import make_vec_env
+
+    envs = make_vec_env(lambda: gymnasium.make("CartPole-v1", max_episode_steps=18), 4, seed=0)
+    shared = dict(gamma=0.9, gae_lambda=0.8, learning_rate=0.02, max_grad_norm=1e9)
+    # Their value loss lacks our factor of a half.
+    agent = sb3.PPO(
+        "MlpPolicy",
+        envs,
+        n_steps=50,
+        batch_size=200,
+        n_epochs=2,
+        ent_coef=0.1,
+        vf_coef=0.5,
+        seed=0,
+        device="cpu",
+        **shared,
+    )
+    config = ControlPPOConfig(epochs=2, entropy_coef=0.1, value_coef=1, value_scale=1, **shared)
+    policy = Control().new_policy(seeded(0))
+    critic, net = Critic(policy, generator=seeded(0)), agent.policy
+    for mine, theirs in (
+        (policy.model.body, net.mlp_extractor.policy_net),
+        (policy.model.head, net.action_net),
+        (critic.body.model.body, net.mlp_extractor.value_net),
+        (critic.head, net.value_net),
+    ):
+        for parameter in theirs.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        mine.load_state_dict(theirs.state_dict())
+    critic.body.model.head.requires_grad_(False)  # a critic never uses its copy of the policy's
+    optimizer = adamw([*policy.model.parameters(), *critic.parameters()], config)
+    pair = ActorCritic(
+        policy=policy,
+        critic=critic,
+        reference=None,
+        optimizer=optimizer,
+        config=config,
+        advantage_fn=gae,
+        loss_fn=clipped_loss,
+        value_loss_fn=squared_loss,
+        shaping_fn=None,
+    )
+
+    rollouts = collected_by_sb3(agent)
+    assert {Ending.TERMINATED, Ending.TRUNCATED} <= set(
+        rollouts.ending[:49].tolist() + rollouts.ending[50:99].tolist()
+    )
+    batch = pair.estimate(rollouts)
+    close(batch.advantages, agent.rollout_buffer.advantages.T.reshape(-1, 1), 1e-4)
+    close(batch.targets, agent.rollout_buffer.returns.T.reshape(-1, 1), 1e-4)
+
+    batch = replace(batch, advantages=standardize(batch.advantages, rollouts.mask))
+    with steps_taken() as ours:
+        stats = pair.improve(batch, seeded(0))
+    with steps_taken(follow=ours) as theirs:
+        agent.train()
+    assert stats[1]["clip_fraction"] > 0
+    assert_same_gradients(ours, theirs)
+    assert stats[1]["loss"] == pytest.approx(agent.logger.name_to_value["train/loss"], abs=1e-4)
