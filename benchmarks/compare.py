@@ -23,7 +23,6 @@ from processes import fresh_process, peak_gigabytes, timed
 from works import WORKS, Timing, Work
 
 from stapo_edu import UserError
-from stapo_edu.models.loading import resolve_device
 from stapo_edu.tables import text_table
 
 TESTS = Path(__file__).resolve().parent.parent / "tests" / "test_gpu.py"
@@ -87,6 +86,8 @@ def main() -> int:
     if options.runs is not None and options.runs < 1:
         parser.error("--runs must be 1 or more.")
     if options.device != "cpu":
+        from stapo_edu.models.loading import resolve_device
+
         try:
             resolve_device(options.device)
         except UserError as error:

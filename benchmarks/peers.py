@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from works import SMOLLM2, Timing, Work, reward_for, rows_for
 
-from stapo_edu import load_policy
-from stapo_edu.algorithms.table import config_for
-from stapo_edu.runs import seeded
-from stapo_edu.runs.machine import reuse_freed_memory
-from stapo_edu.tasks import Multiply
-from stapo_edu.tasks.control import WINDOW
-
-SOLVED = 475  # CartPole-v1's threshold
+SOLVED, WINDOW = 475, 32  # CartPole-v1's threshold, as the mean of this many episodes
 
 
 def run(work: Work, seed: int, folder: str, *, device: str, precision: str, threads: int) -> Timing:
     torch.set_num_threads(threads)
-    reuse_freed_memory()  # we help ourselves to this setting of the allocator, so they get it too
-    if work.algorithm == "ppo":
+    if work.algorithm == "ppo":  # with nothing of ours imported, which would count as its memory
         return stable_baselines(work, seed)
     return trl(work, seed, folder, device, precision)
 
@@ -31,6 +23,13 @@ def trl(work: Work, seed: int, folder: str, device: str, precision: str) -> Timi
     import trl
     from transformers import PrinterCallback, TrainerCallback
 
+    from stapo_edu import load_policy
+    from stapo_edu.algorithms.table import config_for
+    from stapo_edu.runs import seeded
+    from stapo_edu.runs.machine import reuse_freed_memory
+    from stapo_edu.tasks import Multiply
+
+    reuse_freed_memory()  # we help ourselves to this setting of the allocator, so they get it too
     datasets.disable_progress_bars()
     config = config_for(work.algorithm, "multiply", work.settings, work.model)
     policy, moments = load_policy(work.model, device=device), []

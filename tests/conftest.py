@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from stapo_edu import load_policy
 
 torch.set_num_threads(1)  # the tests run two at a time
 OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0")  # as the user has it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300"]
+NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300", "-p", "warm_kernels"]
 # A notebook's cells share a kernel, so each file must stay with one worker.
 PYTEST = ["-m", "pytest", "-q", "-rfEs", "-n", "2", "--dist=loadfile", "--no-loadscope-reorder"]
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command as main; main()"
@@ -24,7 +24,7 @@ STATIC = {
     "generated notebooks": ["-m", "stapo_edu", "build", "--check"],
 }
 # These start early, or one worker would still be busy with them long after the other is done.
-SLOW = ("test_grading", "test_delivery", "test_real_models", "test_browser", "test_runs")
+SLOW = ("test_grading", "test_delivery", "test_real_models", "test_browser", "test_parallel")
 
 
 def fetch_a_browser():

@@ -115,6 +115,12 @@ def test_help_does_not_wait_for_torch():
     assert subprocess.call([sys.executable, "-c", code]) == 0
 
 
+def test_control_does_not_wait_for_transformers():
+    train = "stapo_edu.train('ppo', task='cartpole', steps=1)"
+    code = f"import sys, stapo_edu.teach; {train}; sys.exit('transformers' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
 def test_the_start_script_installs_once_and_recovers(tmp_path):
     for name in ("start.py", "pyproject.toml", "constraints.txt"):
         (tmp_path / name).write_bytes((ROOT / name).read_bytes())

@@ -57,11 +57,12 @@ def test_an_installed_copy_runs_a_chapter_and_trains(source, locale, tmp_path):
     before = installed()
     assert "bundled" in python("-c", "import stapo_edu.files as f; print(ascii(f.bundled()))")
     python("-m", "stapo_edu", "init", work)
-    nbval = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300"]
-    python("-m", "pytest", "-q", *nbval, "00_start.ipynb")
+    if source is wheel:  # git builds the same wheel, so there it is enough that nothing is missing
+        nbval = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300"]
+        python("-m", "pytest", "-q", *nbval, "00_start.ipynb")
     shutil.copytree(ROOT / "data" / "models" / "multiply-base", work / "模型")
     train = ["train", "grpo", "--task=multiply", "--model=模型", "--steps=2", "--out=第一 次"]
-    python("-m", "stapo_edu", *train)
+    python("-m", "stapo_edu", *train, "--set=eval_problems=2")
     assert load_run(work / "第一 次").summary["steps"] == 2
     assert "Next: reward" in python("-m", "stapo_edu", "progress")
     assert installed() == before, "it wrote into its own installation"

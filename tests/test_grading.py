@@ -66,7 +66,9 @@ def write_class(assignment, folder):
     expected, extra = {}, assignment.notebook("more_exercises", "release")
 
     def chapter(answers=RIGHT, **cells):
-        return answered(assignment.notebook("04_dpo", "release"), answers, **cells)
+        text = answered(assignment.notebook("04_dpo", "release"), answers, **cells)
+        # Loading the model is half the cost of marking, and one whole notebook shows that it works.
+        return text if "after" in cells else text.replace("base = load_policy", "# load_policy")
 
     def hand_in(student, marks, content, name="04_dpo.ipynb"):
         expected[student] = marks.ljust(6, "0")
@@ -74,7 +76,7 @@ def write_class(assignment, folder):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
-    # A notebook that runs costs about 20 s, so each has several faults, in different exercises.
+    # A notebook that runs costs about 10 s, so each has several faults, in different exercises.
     later = "def ipo_loss(m, b):\n    return (m - 1 / b / 2) ** 2\nimport os; os.chdir('..')"
     noisy = RIGHT | {
         "ipo_loss": "pass",
@@ -143,7 +145,7 @@ def test_mistakes_in_the_command_are_named(assignment, tmp_path, capsys):
 
 def test_every_kind_of_submission_gets_the_right_mark(assignment, tmp_path):
     expected = write_class(assignment, tmp_path / "in")
-    command = ["grade", str(assignment.folder), str(tmp_path / "in"), "--jobs=2", "--timeout=40"]
+    command = ["grade", str(assignment.folder), str(tmp_path / "in"), "--jobs=2", "--timeout=30"]
     assert len(expected) == 22 and main(command) == 0
 
     out = assignment.folder / "marks"

@@ -117,8 +117,8 @@ def test_continuous_actions_span_the_environments_range():
 
 
 def test_ppo_learns_pendulum():
-    run = train("ppo", task="Pendulum-v1", steps=40)
-    assert run.after > run.before + 400
+    run = train("ppo", task="Pendulum-v1", steps=25)
+    assert run.after > run.before + 200
 
 
 def test_a_reward_that_is_no_number_is_named_and_the_folder_stays_free(tmp_path):

@@ -53,11 +53,17 @@ def test_the_folder_holds_what_the_docs_say(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"kl_coef": 0.1, "updates_per_batch": 2, "variant": "dapo", "threads": 2}]
+    "options",
+    [
+        {"kl_coef": 0.1, "updates_per_batch": 2, "variant": "dapo"},
+        # Two threads keep waiting for each other on a busy machine, so give them little to do.
+        {"threads": 2, "max_new_tokens": 3, "reward": lambda completion: completion.count("1")},
+    ],
 )
 def test_two_steps_and_two_more_equal_four(tmp_path, options):
     grpo(tmp_path / "a", **options | {"steps": 2, "seed": 3})
-    resumed = train("grpo", task="multiply", device="cpu", out=tmp_path / "a", resume=True, steps=4)
+    again = dict(task="multiply", device="cpu", reward=options.get("reward"))
+    resumed = train("grpo", out=tmp_path / "a", resume=True, steps=4, **again)
     assert_like_unbroken(resumed, seed=3, **options)
     assert not same_weights(resumed.folder, grpo(seed=4, **options).folder)
 
@@ -142,14 +148,15 @@ def test_a_real_kill_and_a_real_ctrl_c(tmp_path):
         "--device=cpu",
     ]
     command += [
-        "--steps=60",
+        "--steps=30",
+        "--set=eval_problems=4",
         "--set=prompts_per_step=4",
         "--set=checkpoint_seconds=0",
         "--set=threads=1",
     ]
-    stops = [(5, subprocess.Popen.kill)]
+    stops = [(3, subprocess.Popen.kill)]
     if os.name == "posix":
-        stops.append((15, lambda process: process.send_signal(signal.SIGINT)))
+        stops.append((9, lambda process: process.send_signal(signal.SIGINT)))
     for lines, stop in stops:
         process = subprocess.Popen([*command, f"--out={out}", "--resume"], stderr=subprocess.PIPE)
         metrics = out / "metrics.jsonl"
@@ -162,7 +169,7 @@ def test_a_real_kill_and_a_real_ctrl_c(tmp_path):
         assert process.returncode != 0 and b"Traceback" not in errors
     with metrics.open("ab") as file:
         file.write(b'{"step": 9')
-    assert same_weights(grpo(out, steps=60, resume=True).folder, grpo(steps=60).folder)
+    assert same_weights(grpo(out, steps=30, resume=True).folder, grpo(steps=30).folder)
 
 
 def test_a_non_finite_loss_keeps_the_last_good_state(tmp_path):

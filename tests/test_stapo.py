@@ -134,13 +134,13 @@ class TestShort:
         assert all(0.3 < half.mean() < 0.7 for half in kept.chunk(2))
 
     def test_steps_left_out_never_reach_the_policy(self, monkeypatch):
-        sizes, read = [], ControlPolicy.read
+        sizes, read = [], ControlPolicy.features
 
         def counting(policy, rollouts):
             sizes.append(len(rollouts))
             return read(policy, rollouts)
 
-        monkeypatch.setattr(ControlPolicy, "read", counting)
+        monkeypatch.setattr(ControlPolicy, "features", counting)
         first = run("stapo", "cartpole", steps=1, share=0.25).metrics[0]
         assert sizes[-2:] == [first["selected_steps"], first["env_steps"]]  # policy, then critic
 

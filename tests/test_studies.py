@@ -12,7 +12,7 @@ from stapo_edu.cli import main
 from stapo_edu.studies import compare, load_sweep, race, sweep
 from stapo_edu.studies.records import Arm
 
-SMALL = dict(task="multiply", device="cpu", steps=2, batch_size=2)
+SMALL = dict(task="multiply", device="cpu", steps=2, batch_size=2, eval_problems=8)
 
 
 def arm(label, scores):

@@ -4,6 +4,7 @@ Importing takes about ten seconds, which is as long as the rest of a quick chapt
 people's libraries are imported beforehand, so each notebook still meets stapo-edu afresh.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -20,11 +21,11 @@ PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
-    __name__,
 ]
 
 
 def be_a_kernel(arguments, folder, environment):
+    gc.freeze()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
@@ -42,9 +43,15 @@ class ForkedKernel:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         arguments = command[command.index("ipykernel_launcher") + 1 :]
-        self.process = context.Process(target=be_a_kernel, args=(arguments, cwd or os.getcwd(), env))
+        self.process = context.Process(
+            target=be_a_kernel, args=(arguments, cwd or os.getcwd(), env)
+        )
         self.process.start()
-        self.pid, self.kill, self.terminate = self.process.pid, self.process.kill, self.process.terminate
+        self.pid, self.kill, self.terminate = (
+            self.process.pid,
+            self.process.kill,
+            self.process.terminate,
+        )
 
     def poll(self):
         return self.process.exitcode

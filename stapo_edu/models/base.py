@@ -1,8 +1,17 @@
 """What every policy can say about a batch, whether it writes tokens or pushes a cart."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
+
+# Importing transformers takes longer than solving CartPole. So this package does it only inside the
+# functions that need it, and these two names are only for annotations.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+else:
+    PreTrainedModel = PreTrainedTokenizerBase = Any
+
+__all__ = ["PreTrainedModel", "PreTrainedTokenizerBase", "Reading"]
 
 
 class Reading(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from transformers import PreTrainedTokenizerBase
+from stapo_edu.models.base import PreTrainedTokenizerBase
 
 from stapo_edu.errors import UserError
 

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from stapo_edu.models.base import PreTrainedModel
 
 
 class Decoder(Protocol):
@@ -31,9 +31,11 @@ def decoder_for(
 
 def has_attention_cache(model: PreTrainedModel) -> bool:
     """False for recurrent models such as Mamba, whose state is overwritten in place."""
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
     if _cache_argument(model) is None or getattr(model, "_is_stateful", False):
         return False
-    layers = DynamicCache(config=model.config).layers
+    layers = _new_cache(model).layers
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
@@ -72,7 +74,7 @@ class CachedDecoder:
         self.model, self.read = model, functools.partial(last_logits, model, features=features)
 
     def start(self, prompts: Tensor, mask: Tensor) -> Tensor:
-        self.cache, self.mask = DynamicCache(config=self.model.config), mask
+        self.cache, self.mask = _new_cache(self.model), mask
         return self.read(prompts, mask, 1, self.cache)[:, 0]
 
     def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
@@ -106,6 +108,12 @@ class RereadingDecoder:
         self.tokens = torch.cat([self.tokens, tokens], dim=1)
         self.mask = F.pad(self.mask, (0, tokens.shape[1]), value=True)
         return self.read(self.tokens, self.mask, tokens.shape[1])
+
+
+def _new_cache(model: PreTrainedModel) -> Any:
+    from transformers import DynamicCache
+
+    return DynamicCache(config=model.config)
 
 
 def _cache_argument(model: PreTrainedModel) -> str | None:

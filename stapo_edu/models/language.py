@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from stapo_edu.models.base import PreTrainedModel, PreTrainedTokenizerBase
 
 from stapo_edu.core.rollouts import Ending, Rollouts
 from stapo_edu.errors import require

@@ -1,137 +1,165 @@
 """A lean forward pass over a Llama's own weights, and over those of its close relatives.
 
 It computes the same function as `transformers`, on a flat list of tokens in place of padded rows:
-one for each distinct prefix. Tests hold it to the logits and gradients of the model itself.
+one for each distinct prefix. It also calls torch far less often, which in a small model costs more
+than the arithmetic. Tests hold it to the logits and gradients of the model itself.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from stapo_edu.models.base import PreTrainedModel
 from stapo_edu.models.prefixes import PrefixTree, pick, prefix_tree
 
 FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 FIXED_ROTATIONS = ("default", "linear", "llama3")  # other kinds change with the length
-FUSE_BELOW = 2**18  # weights in a matrix: fusing copies them, which pays only while they are few
-SHORT_ROW = 64  # tokens
+FUSE_BELOW = 2**16  # weights in a matrix: fusing copies them, which pays only while they are few
+SHORT_ROW = 64  # tokens, up to which the CPU's fused attention is slower than plain products
 
-# (layer, queries, keys and values side by side) → attended; each is [N, heads, head size]
-Attend = Callable[[int, Tensor, Tensor], Tensor]
+# Heads come in teams: some queries, then the key and the value that they share.
+# (layer, [tokens × teams, queries + 2, head size]) → what the queries found, in the same order
+Attend = Callable[[int, Tensor], Tensor]
 
 
 def is_llama(model: PreTrainedModel) -> bool:
-    kind = type(model)
     return (
-        kind.__name__ in FAMILY
-        and kind.__module__.startswith("transformers.")
+        type(model).__name__ in FAMILY
+        and type(model).__module__.startswith("transformers.")
         and model.config.hidden_act == "silu"
         and model.model.rotary_emb.rope_type in FIXED_ROTATIONS
         and not getattr(model.config, "sliding_window", None)
     )
 
 
-def _as_one(norm: nn.Module, *linears: nn.Module) -> Callable[[Tensor], Tensor]:
-    """A norm and the layers that read it, as one function with their outputs side by side."""
-    # Exactly this type: under LoRA, `weight` is only the frozen part of the layer.
-    if all(
-        type(m) is nn.Linear and m.bias is None and m.weight.numel() < FUSE_BELOW for m in linears
-    ):
-        # RMS(x) = √(|x|² + ε·width) / √width. That constant, and the norm's gain, go in the matrix.
-        width = len(norm.weight)
-        weight = torch.cat([m.weight for m in linears]) * (norm.weight * width**0.5)
-        weight, floor = (
-            weight.T.contiguous(),
-            weight.new_tensor(norm.variance_epsilon * width).sqrt(),
-        )
-        return lambda x: (
-            (x / torch.linalg.vector_norm(x, dim=1, keepdim=True).hypot(floor)) @ weight
-        )
+def _as_one(
+    *layers: Any, norm: Any = None, order: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Layers that read one input, after `norm`, as one. Their outputs are joined, in `order`."""
 
     def apart(x: Tensor) -> Tensor:
-        normed = norm(x)
-        return torch.cat([linear(normed) for linear in linears], dim=1)
+        x = norm(x) if norm else x
+        y = torch.cat([layer(x) for layer in layers], dim=1) if layers[1:] else layers[0](x)
+        return y if order is None else y.index_select(1, order)
 
-    return apart
+    # Exactly this type: under LoRA, `weight` is only the frozen part of the layer.
+    plain = all(type(layer) is nn.Linear and layer.bias is None for layer in layers)
+    if not plain or layers[0].weight.numel() >= FUSE_BELOW:
+        return apart
+    weight = torch.cat([layer.weight for layer in layers])
+    weight = (weight if order is None else pick(weight, order)).T.contiguous()
+    if not norm:
+        return lambda x: x.mm(weight)
+    # RMS(x) = √(|x|² + ε·width) / √width. That constant, and the norm's gain, go into the matrix.
+    weight = weight * (norm.weight[:, None] * len(weight) ** 0.5)
+    floor = weight.new_tensor((norm.variance_epsilon * len(weight)) ** 0.5)
+    return lambda x: x.div(torch.linalg.vector_norm(x, 2, 1, True).hypot(floor)).mm(weight)
+
+
+def _projection(attention: Any, name: str) -> Any:
+    """Qwen3 follows two of the three with a norm on each head."""
+    linear, norm = getattr(attention, f"{name}_proj"), getattr(attention, f"{name}_norm", None)
+    return (
+        (lambda x: norm(linear(x).view(len(x), -1, attention.head_dim)).flatten(1))
+        if norm
+        else linear
+    )
 
 
 class LeanLlama:
     """The model's weights as they are now, for `length` positions. Make a new one after a step."""
 
     def __init__(self, model: PreTrainedModel, length: int) -> None:
-        body = model.model
-        self.embed, self.norm, self.layers = body.embed_tokens, body.norm, []
-        for layer in body.layers:
-            a, mlp = layer.self_attn, layer.mlp
-            qkv = _as_one(layer.input_layernorm, a.q_proj, a.k_proj, a.v_proj)
-            gate_up = _as_one(layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
-            norms = (a.q_norm, a.k_norm) if hasattr(a, "q_norm") else ()  # Qwen3 has them
-            self.layers.append((qkv, norms, a.o_proj, gate_up, mlp.down_proj))
-        self.heads, self.kv_heads = (
-            model.config.num_attention_heads,
-            model.config.num_key_value_heads,
+        body, config = model.model, model.config
+        self.teams, self.size = teams, size = (
+            config.num_key_value_heads,
+            body.layers[0].self_attn.head_dim,
         )
-        self.size = a.head_dim
-        # Queries and keys turn with their position. Values get angle 0, so one product does all.
-        angles = torch.arange(length, device=model.device)[:, None, None] * body.rotary_emb.inv_freq
-        angles = F.pad(angles.expand(-1, self.heads + self.kv_heads, -1), (0, 0, 0, self.kv_heads))
-        self.cos, self.sin = angles.cos().repeat(1, 1, 2), torch.cat([-angles, angles], -1).sin()
+        self.queries = queries = config.num_attention_heads // teams
+        # Positions turn numbers i and i + size/2 of a head as a pair. Put side by side, a pair is
+        # a complex number, and turning it is one product. A value is not turned, and stays in order.
+        columns = torch.arange(teams * (queries + 2) * size, device=model.device).view(-1, size)
+        q, k, v = (
+            x.view(teams, -1, 2, size // 2) for x in columns.split([teams * queries, teams, teams])
+        )
+        order = torch.cat([q.mT.flatten(1), k.mT.flatten(1), v.flatten(1)], dim=1).flatten()
+        angles = torch.arange(length, device=model.device)[:, None] * body.rotary_emb.inv_freq
+        turn = torch.complex(angles.cos(), angles.sin())
+        turns = [turn * size**-0.5] * queries + [
+            turn,
+            torch.ones_like(turn),
+        ]  # with attention's scale
+        self.turns = torch.cat(turns * teams, dim=1)
 
-    def hidden(
+        self.embed, self.layers = body.embed_tokens, []
+        for layer in body.layers:
+            attention, mlp = layer.self_attn, layer.mlp
+            projections = (_projection(attention, name) for name in "qkv")
+            qkv = _as_one(*projections, norm=layer.input_layernorm, order=order)
+            gate_up = _as_one(mlp.gate_proj, mlp.up_proj, norm=layer.post_attention_layernorm)
+            self.layers.append((qkv, _as_one(attention.o_proj), gate_up, _as_one(mlp.down_proj)))
+
+    def run(
         self, tokens: Tensor, positions: Tensor | int, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor:
-        """The last hidden layer of the `wanted` tokens. Only `attend` lets them see each other."""
-        x, cos, sin = self.embed(tokens), self.cos[positions], self.sin[positions]
-        heads, kv_heads, size = self.heads, self.kv_heads, self.size
-        for index, (qkv, norms, out, gate_up, down) in enumerate(self.layers):
-            y = qkv(x).view(x.shape[0], -1, size)
-            if norms:
-                q, k, v = y.split([heads, kv_heads, kv_heads], dim=1)
-                y = torch.cat([norms[0](q), norms[1](k), v], dim=1)
-            y = torch.addcmul(y * cos, y.roll(size // 2, dims=-1), sin)
-            attended = attend(index, *y.split_with_sizes([heads, 2 * kv_heads], 1)).flatten(1)
+        """The last layer's output for the `wanted` tokens. Only `attend` lets them see each other."""
+        x, turn, count = self.embed(tokens), self.turns[positions], len(tokens)
+        for index, (qkv, out, gate_up, down) in enumerate(self.layers):
+            turned = torch.view_as_complex(qkv(x).float().view(count, -1, 2)) * turn
+            heads = torch.view_as_real(turned).view(-1, self.queries + 2, self.size)
+            found = attend(index, heads).reshape(count, -1)
             if wanted is not None and index + 1 == len(self.layers):  # nothing reads the rest now
-                x, attended = pick(x, wanted), pick(attended, wanted)
-            x = x + out(attended)
-            gate, up = gate_up(x).chunk(2, dim=-1)
+                x, found = pick(x, wanted), pick(found, wanted)
+            x = x + out(found)
+            gate, up = gate_up(x).chunk(2, 1)
             x = x + down(F.silu(gate) * up)
-        return self.norm(x)
+        return x
+
+    def attend_in(self, tree: PrefixTree) -> Attend:
+        """Attention, which alone needs whole rows: copy the nodes along their paths, and back."""
+        teams, queries, length = self.teams, self.queries, tree.paths.shape[1]
+        head = torch.arange(teams * (queries + 2), device=tree.paths.device)
+        there = (tree.paths[:, None] * len(head) + head[:, None]).view(-1, queries + 2, length)
+        back = (
+            tree.row[:, None] * teams * queries + head[: teams * queries]
+        ) * length + tree.depth[:, None]
+        short = length <= SHORT_ROW and head.device.type == "cpu"
+        future = (
+            self.turns.real.new_full((length, length), -torch.inf).triu(1).repeat(queries, 1)
+            if short
+            else None
+        )
+
+        def attend(_: int, heads: Tensor) -> Tensor:
+            q, k, v = pick(heads.flatten(0, 1), there).split_with_sizes([queries, 1, 1], 1)
+            if short:
+                found = _attention(q.flatten(1, 2), k.squeeze(1), v.squeeze(1), future)
+            else:
+                found = F.scaled_dot_product_attention(
+                    q, k, v, is_causal=True, scale=1, enable_gqa=True
+                )
+            return pick(found.reshape(-1, self.size), back)
+
+        return attend
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
-    """All are [rows, heads, tokens, size]. `bias` is −∞ where a query may not look."""
-    if queries.device.type != "cpu":
-        return F.scaled_dot_product_attention(queries, keys, values, bias)
-    # The CPU's fused kernel has a fixed cost for each head of each row, and these are short.
-    scores = torch.add(bias, queries @ keys.mT, alpha=queries.shape[-1] ** -0.5)
-    return scores.softmax(dim=-1) @ values
-
-
-def _attend_in_tree(tree: PrefixTree, queries: Tensor, keys_values: Tensor) -> Tensor:
-    """Only attention ever sees whole rows."""
-    length, (_, heads, size) = tree.paths.shape[1], queries.shape
-
-    def along_paths(x: Tensor) -> Tensor:  # [nodes, heads, size] to [rows, heads, length, size]
-        head = torch.arange(x.shape[1], device=x.device)[:, None]
-        return pick(x.flatten(0, 1), tree.paths[:, None] * x.shape[1] + head)
-
-    q, k, v = map(along_paths, (queries, *keys_values.chunk(2, dim=1)))
-    if length <= SHORT_ROW and q.shape == k.shape and q.device.type == "cpu":
-        attended = _attention(q, k, v, q.new_full((length, length), -torch.inf).triu(1))
-    else:
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    row, head = tree.row[:, None], torch.arange(heads, device=q.device)
-    return pick(attended.reshape(-1, size), (row * heads + head) * length + tree.depth[:, None])
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """All are [rows × teams, any, head size]. `bias` is −∞ where a query may not look."""
+    if not queries.is_cpu:
+        q, k, v = queries[:, None], keys[:, None], values[:, None]
+        mask = None if bias is None else bias[:, None]
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=1)[:, 0]
+    scores = queries.bmm(keys.mT) if bias is None else bias.baddbmm(queries, keys.mT)
+    return scores.softmax(-1).bmm(values)
 
 
 def tree_hidden(model: PreTrainedModel, tree: PrefixTree, wanted: Tensor) -> Tensor:
     """[wanted, width] the last hidden layer after some of the tree's prefixes."""
     llama = LeanLlama(model, tree.paths.shape[1])
-    return llama.hidden(
-        tree.tokens, tree.depth, lambda _, *qkv: _attend_in_tree(tree, *qkv), wanted
-    )
+    return model.model.norm(llama.run(tree.tokens, tree.depth, llama.attend_in(tree), wanted))
 
 
 class LeanDecoder:
@@ -142,58 +170,58 @@ class LeanDecoder:
 
     def start(self, prompts: Tensor, mask: Tensor) -> Tensor:
         (rows, self.length), tree = prompts.shape, prefix_tree(prompts, mask)
-        self.llama = LeanLlama(self.model, self.length + self.max_new_tokens)
-        self.caches = self._new_caches(max(rows, self.max_rows))
-        self.bias = F.pad(mask.to(self.caches[0].dtype).log(), (0, self.max_new_tokens))[
-            :, None, None
-        ]
+        room, kind = self.length + self.max_new_tokens, prompts.device.type
+        self.llama = llama = LeanLlama(self.model, room)
+        self.head = _as_one(self.model.lm_head, norm=self.model.model.norm)
         self.padding = None if mask.all() else (~mask).sum(dim=1)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        shape = (len(llama.layers), max(rows, self.max_rows), llama.teams, 2, room, llama.size)
+        self.cache, in_tree = prompts.new_empty(shape, dtype=dtype), llama.attend_in(tree)
 
-        def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            for cache, new in zip(self.caches, keys_values.chunk(2, dim=1), strict=True):
-                cache[layer, :rows, :, : self.length] = pick(new, tree.node).transpose(1, 2)
-            return _attend_in_tree(tree, queries, keys_values)
+        def attend(layer: int, heads: Tensor) -> Tensor:
+            pairs = pick(heads[:, -2:].unflatten(0, (-1, llama.teams)), tree.node)
+            self.cache[layer, :rows, :, :, : self.length] = pairs.movedim(1, 3)
+            return in_tree(layer, heads)
 
-        return self.model.lm_head(
-            self.llama.hidden(tree.tokens, tree.depth, attend, tree.node[:, -1])
-        )
+        return self.head(llama.run(tree.tokens, tree.depth, attend, tree.node[:, -1]))
 
     def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         if parents is not None:
             self._inherit(parents)
-        rows, column, self.length = len(tokens), self.length, self.length + 1
-        keys, values = (cache[:, :rows, :, : self.length].unbind() for cache in self.caches)
-        bias, kv_heads = self.bias[..., : self.length], self.llama.kv_heads
+        positions, bias = self.length, None
+        self.length += 1
+        cache = self.cache[:, : len(tokens), :, :, : self.length].flatten(1, 2)
+        keys, values, newest = (
+            cache[:, :, 0].unbind(),
+            cache[:, :, 1].unbind(),
+            cache[:, :, :, -1].unbind(),
+        )
+        if self.padding is not None:
+            real = torch.arange(self.length, device=tokens.device) >= self.padding[:, None, None]
+            bias = (
+                real.to(cache.dtype)
+                .log()[:, None]
+                .expand(-1, self.llama.teams, 1, -1)
+                .flatten(0, 1)
+            )
+            positions = positions - self.padding
 
-        def attend(layer: int, queries: Tensor, keys_values: Tensor) -> Tensor:
-            keys[layer][:, :, column], values[layer][:, :, column] = keys_values.chunk(2, dim=1)
-            # The heads that share a key are asked together, as if they were several tokens.
-            queries = queries.view(rows, kv_heads, -1, self.llama.size)
+        def attend(layer: int, heads: Tensor) -> Tensor:
+            queries, pair = heads.split_with_sizes([self.llama.queries, 2], 1)
+            newest[layer].copy_(pair)
             return _attention(queries, keys[layer], values[layer], bias)
 
-        positions = column if self.padding is None else column - self.padding
-        return self.model.lm_head(self.llama.hidden(tokens, positions, attend))
+        return self.head(self.llama.run(tokens, positions, attend))
 
     def _inherit(self, parents: Tensor) -> None:
         """A prefix that has its parent's place already has its keys and values."""
-        moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
-        old = [cache[..., : self.length, :] for cache in self.caches]
-        if len(parents) > old[0].shape[1]:
-            self.caches, moved = (
-                self._new_caches(len(parents)),
-                torch.arange(len(parents), device=parents.device),
-            )
-        for cache, written in zip(self.caches, old, strict=True):
-            cache[:, moved, :, : self.length] = written[:, parents[moved]]
-        self.bias, self.padding = (
-            self.bias[parents],
-            None if self.padding is None else self.padding[parents],
+        old, moved = (
+            self.cache[..., : self.length, :],
+            torch.arange(len(parents), device=parents.device),
         )
-
-    def _new_caches(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, [layers, rows, heads, tokens, size]. The keys lie as they are read."""
-        llama, kind = self.llama, self.model.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        shape, room = (len(llama.layers), rows, llama.kv_heads), len(llama.cos)
-        keys = llama.cos.new_empty((*shape, llama.size, room), dtype=dtype).mT
-        return keys, keys.new_empty((*shape, room, llama.size))
+        if len(parents) > old.shape[1]:
+            self.cache = old.new_empty(len(old), len(parents), *self.cache.shape[2:])
+        else:
+            moved = moved[parents != moved]
+        self.cache[:, moved, :, :, : self.length] = old[:, parents[moved]]
+        self.padding = None if self.padding is None else self.padding[parents]

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
 from stapo_edu.errors import UserError, require, unknown
 from stapo_edu.files import spelled_in_utf8
@@ -66,11 +64,15 @@ def load_policy(
 
 
 def load_tokenizer(source: Path | str) -> Any:
+    from transformers import AutoTokenizer
+
     with spelled_in_utf8(source) as folder:
         return AutoTokenizer.from_pretrained(folder, **NO_REMOTE_CODE)
 
 
 def _whole(source: Path | str, device: torch.device) -> LanguagePolicy:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     if not is_small(str(source)):  # count the weights before any is downloaded
         config = AutoConfig.from_pretrained(source, **NO_REMOTE_CODE)
         with torch.device("meta"):
@@ -101,4 +103,6 @@ def _with_adapter(source: Path | str, adapter: dict, device: torch.device) -> La
 
 def _file(source: Path | str, name: str) -> Any:
     """The path of a model's file, which is downloaded if need be. None if there is no such file."""
+    from transformers.utils import cached_file
+
     return cached_file(source, name, _raise_exceptions_for_missing_entries=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu.errors import DivergedError
 from stapo_edu.models.decoders import last_logits

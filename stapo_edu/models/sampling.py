@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu import parallel
 from stapo_edu.models.decoders import Decoder, decoder_for

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu.core.rollouts import Rollouts
 from stapo_edu.models import plain

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 from huggingface_hub import errors as hub
-from transformers.utils import find_adapter_config_file
 
 from stapo_edu.errors import UserError, require
 from stapo_edu.files import bundled, fingerprint
@@ -66,6 +65,8 @@ def is_small(name: str) -> bool:
 
 def adapter_of(source: Path | str) -> dict | None:
     """peft's description of the adapter that `source` holds, if it holds one."""
+    from transformers.utils import find_adapter_config_file
+
     path = find_adapter_config_file(str(source))
     return json.loads(Path(path).read_text(encoding="utf-8-sig")) if path else None
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE, WordLevel
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from stapo_edu.models.base import PreTrainedModel, PreTrainedTokenizerBase
 
 PAD, END, UNKNOWN = "<pad>", "<end>", "<unk>"
 
 
-def character_tokenizer(alphabet: str) -> PreTrainedTokenizerFast:
+def character_tokenizer(alphabet: str) -> PreTrainedTokenizerBase:
     """One token for each character of `alphabet`, and no start token."""
     # Byte-pair encoding with nothing to merge leaves every character on its own.
     backend = Tokenizer(BPE(_numbered(alphabet), merges=[], unk_token=UNKNOWN))
@@ -18,7 +19,7 @@ def character_tokenizer(alphabet: str) -> PreTrainedTokenizerFast:
     return _for_transformers(backend)
 
 
-def word_tokenizer(words: Sequence[str]) -> PreTrainedTokenizerFast:
+def word_tokenizer(words: Sequence[str]) -> PreTrainedTokenizerBase:
     """One token for each of `words`, which white space separates."""
     backend = Tokenizer(WordLevel(_numbered(words), unk_token=UNKNOWN))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -29,7 +30,9 @@ def _numbered(tokens: Sequence[str]) -> dict[str, int]:
     return {token: index for index, token in enumerate([PAD, END, UNKNOWN, *tokens])}
 
 
-def _for_transformers(backend: Tokenizer) -> PreTrainedTokenizerFast:
+def _for_transformers(backend: Tokenizer) -> PreTrainedTokenizerBase:
+    from transformers import PreTrainedTokenizerFast
+
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         pad_token=PAD,
@@ -41,15 +44,17 @@ def _for_transformers(backend: Tokenizer) -> PreTrainedTokenizerFast:
 
 
 def tiny_llama(
-    tokenizer: PreTrainedTokenizerFast,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     seed: int,
     width: int = 96,
     layers: int = 3,
     positions: int = 128,
     spread: float = 0.02,
-) -> LlamaForCausalLM:
+) -> PreTrainedModel:
     """An untrained Llama. The defaults give about a third of a million parameters."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,
