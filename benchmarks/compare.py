@@ -40,10 +40,10 @@ def best_threads(process: Any, work: Work, **options: Any) -> int:
     return min(seconds, key=seconds.__getitem__)
 
 
-def compare(work: Work, device: str, precision: str) -> list[str]:
+def compare(work: Work, device: str, precision: str, threads: int | None) -> list[str]:
     options: dict[str, Any] = dict(device=device, precision=precision)
     with fresh_process() as us, fresh_process() as them:
-        threads = best_threads(them, work, **options)
+        threads = threads or best_threads(them, work, **options)
         ourselves, theirs = list[Timing](), list[Timing]()
         for seed in range(work.runs):
             ourselves.append(us.submit(timed, ours.run, work, seed, **options).result())
@@ -80,11 +80,12 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "mps"])
     parser.add_argument("--precision", choices=["float32", "bf16"], help="default: bf16 on a GPU")
     parser.add_argument("--runs", type=int, help="of each side (default: 3, and 10 for CartPole)")
+    parser.add_argument("--threads", type=int, help="the peer's, if you know its best")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):
         parser.error(f"Unknown work {unknown.pop()!r}. Choose from: {', '.join(WORKS)}.")
-    if options.runs is not None and options.runs < 1:
-        parser.error("--runs must be 1 or more.")
+    if any(number is not None and number < 1 for number in (options.runs, options.threads)):
+        parser.error("--runs and --threads must be 1 or more.")
     if options.device != "cpu":
         from stapo_edu.models.loading import resolve_device
 
@@ -99,7 +100,8 @@ def main() -> int:
     rows = [["work", "peer, threads", "ours (s)", "theirs (s)", "ratio", "GB", "score"]]
     for name in options.works or WORKS:
         work = replace(WORKS[name], runs=options.runs or WORKS[name].runs)
-        rows.append(compare(work, options.device, precision))
+        rows.append(compare(work, options.device, precision, options.threads))
+        print("  " + " | ".join(rows[-1]), flush=True)
     print(text_table(rows))
     return 0
 

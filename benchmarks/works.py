@@ -43,11 +43,11 @@ _LORA = dict(lora_rank=8, micro_batch_size=0, learning_rate=1e-4)
 _GROUPS = dict(prompts_per_step=4, group_size=8, max_new_tokens=32)
 WORKS = {
     "grpo": Work("GRPO on multiply, 150 steps", "grpo", 150, per_step=False, trial_steps=12),
-    "grpo-smollm2": Work("GRPO step, SmolLM2", "grpo", 3, SMOLLM2, _LORA | _GROUPS, trial_steps=2),
+    "grpo-smollm2": Work("GRPO step, SmolLM2", "grpo", 2, SMOLLM2, _LORA | _GROUPS, trial_steps=2),
     "sft": Work("SFT step, multiply", "sft", 60, trial_steps=20),
-    "sft-smollm2": Work("SFT step, SmolLM2", "sft", 4, SMOLLM2, _LORA | dict(batch_size=8)),
+    "sft-smollm2": Work("SFT step, SmolLM2", "sft", 3, SMOLLM2, _LORA | dict(batch_size=8)),
     "dpo": Work("DPO step, multiply", "dpo", 40, trial_steps=20),
-    "dpo-smollm2": Work("DPO step, SmolLM2", "dpo", 4, SMOLLM2, _LORA | dict(batch_size=4)),
+    "dpo-smollm2": Work("DPO step, SmolLM2", "dpo", 3, SMOLLM2, _LORA | dict(batch_size=4)),
     "cartpole": Work(
         "Solving CartPole-v1",
         "ppo",
@@ -67,7 +67,8 @@ def rows_for(work: Work) -> list[dict[str, Any]]:
     from stapo_edu.tasks import Multiply, problems
 
     if work.model == SMOLLM2:
-        return [_generated(work.algorithm, *pair) for pair in itertools.product(THINGS, QUESTIONS)]
+        rows = [_generated(work.algorithm, t, q) for q, t in itertools.product(QUESTIONS, THINGS)]
+        return rows[::2] if work.algorithm == "dpo" else rows  # whose reference scores every pair
     if work.algorithm == "dpo":
         return Multiply().preference_pairs(load_policy(device="cpu"), 320, "verified", seeded(0))
     return Multiply().demonstrations() if work.algorithm == "sft" else problems("train")

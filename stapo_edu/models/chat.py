@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from stapo_edu.models.base import PreTrainedTokenizerBase
-
 from stapo_edu.errors import UserError
+from stapo_edu.models.base import PreTrainedTokenizerBase
 
 Prompt = str | Sequence[Mapping[str, str]]  # text, or messages with a `role` and a `content`
 

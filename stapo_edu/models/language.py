@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from stapo_edu.models.base import PreTrainedModel, PreTrainedTokenizerBase
 
 from stapo_edu.core.rollouts import Ending, Rollouts
 from stapo_edu.errors import require
 from stapo_edu.files import spelled_in_utf8
 from stapo_edu.models import plain, sampling, scoring
-from stapo_edu.models.base import Reading
+from stapo_edu.models.base import PreTrainedModel, PreTrainedTokenizerBase, Reading
 from stapo_edu.models.chat import Prompt, end_of_turn, excerpt, prompt_tokens
 from stapo_edu.models.quiet import without_progress_bars
 from stapo_edu.models.sources import is_shipped

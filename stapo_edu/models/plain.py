@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu.errors import DivergedError
+from stapo_edu.models.base import PreTrainedModel
 from stapo_edu.models.decoders import last_logits
 
 

@@ -10,9 +10,9 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor
-from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu import parallel
+from stapo_edu.models.base import PreTrainedModel
 from stapo_edu.models.decoders import Decoder, decoder_for
 from stapo_edu.models.lean_llama import LeanDecoder, is_llama
 from stapo_edu.models.plain import Samples, entropy, log_distribution, require_probabilities

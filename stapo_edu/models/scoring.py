@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from stapo_edu.models.base import PreTrainedModel
 
 from stapo_edu.core.rollouts import Rollouts
 from stapo_edu.models import plain
+from stapo_edu.models.base import PreTrainedModel
 from stapo_edu.models.decoders import decoder_for
 from stapo_edu.models.lean_llama import is_llama, tree_hidden
 from stapo_edu.models.prefixes import distinct_prompts, distinct_rows, pick, prefix_tree
