@@ -42,8 +42,9 @@ def best_threads(process: Any, work: Work, **options: Any) -> int:
 
 def compare(work: Work, device: str, precision: str, threads: int | None) -> list[str]:
     options: dict[str, Any] = dict(device=device, precision=precision)
+    with fresh_process() as trials:
+        threads = threads or best_threads(trials, work, **options)
     with fresh_process() as us, fresh_process() as them:
-        threads = threads or best_threads(them, work, **options)
         ourselves, theirs = list[Timing](), list[Timing]()
         for seed in range(work.runs):
             ourselves.append(us.submit(timed, ours.run, work, seed, **options).result())
@@ -54,7 +55,7 @@ def compare(work: Work, device: str, precision: str, threads: int | None) -> lis
                 f"{side[-1].seconds(work):.3g} s ({side[-1].score})" for side in (ourselves, theirs)
             )
             print(f"  seed {seed}: {' against '.join(both)}", flush=True)
-        memory = [side.submit(peak_gigabytes, device).result() for side in (us, them)]
+        memory = [side.submit(peak_gigabytes).result() for side in (us, them)]
     seconds = [median(timing.seconds(work) for timing in side) for side in (ourselves, theirs)]
     return [
         work.title,

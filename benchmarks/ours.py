@@ -10,7 +10,7 @@ import stapo_edu
 def run(work: Work, seed: int, folder: str, *, device: str, precision: str, **more: Any) -> Timing:
     options: dict[str, Any] = dict(seed=seed, device=device, out=folder)
     if work.algorithm == "ppo":
-        done = stapo_edu.train("ppo", task="cartpole", **options | {"device": "auto"})
+        done = stapo_edu.train("ppo", task="cartpole", seed=seed, out=folder)
         return Timing(
             done.curve("seconds"), done.summary["env_steps"] if done.summary["solved"] else None
         )

@@ -1,5 +1,6 @@
 """The peers, set up as an expert would set them up for these small jobs."""
 
+import os
 import time
 from statistics import fmean
 from typing import Any
@@ -12,6 +13,7 @@ SOLVED, WINDOW = 475, 32  # CartPole-v1's threshold, as the mean of this many ep
 
 def run(work: Work, seed: int, folder: str, *, device: str, precision: str, threads: int) -> Timing:
     torch.set_num_threads(threads)
+    os.environ["TQDM_DISABLE"] = "1"
     if work.algorithm == "ppo":  # with nothing of ours imported, which would count as its memory
         return stable_baselines(work, seed)
     return trl(work, seed, folder, device, precision)
@@ -32,7 +34,7 @@ def trl(work: Work, seed: int, folder: str, device: str, precision: str) -> Timi
     reuse_freed_memory()  # we help ourselves to this setting of the allocator, so they get it too
     datasets.disable_progress_bars()
     config = config_for(work.algorithm, "multiply", work.settings, work.model)
-    policy, moments = load_policy(work.model, device=device), []
+    policy, moments = load_policy(work.model, device=device), list[float]()
     model, rows = policy.model, rows_for(work)
     if rank := config.lora_rank:
         lora = dict(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM")

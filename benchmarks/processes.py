@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from works import Timing, Work
@@ -21,15 +22,18 @@ def timed(side: Callable[..., Timing], work: Work, seed: int, **options: Any) ->
         return side(work, seed, folder, **options)
 
 
-def peak_gigabytes(device: str) -> float:
+def peak_gigabytes() -> float:
+    """Of a CUDA device, if this process has used one, and otherwise of the process."""
     import psutil
     import torch
 
-    if device == "cuda":
+    if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
         return torch.cuda.max_memory_allocated() / 1e9
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e9
+    if sys.platform == "linux":  # `getrusage` would start from the peak of the parent process
+        status = Path("/proc/self/status").read_text(encoding="utf-8")
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9

@@ -65,12 +65,14 @@ def share_of_limit(work: Work, threads: int) -> list[str]:
     ]
 
 
-def grown(steps: int = 10, **settings: Any) -> tuple[float, float]:
+def grown(**settings: Any) -> tuple[float, float]:
     """Seconds and gigabytes for GRPO on a model that never stops and seldom repeats itself."""
     tokenizer = stapo_edu.load_policy(device="cpu").tokenizer
     model = tiny_llama(tokenizer, seed=0, positions=512)
     tokenizer.add_special_tokens({"eos_token": "<never>"})  # the model has no such logit
     model.generation_config.eos_token_id = None
+    options: dict[str, Any] = dict(steps=10, prompts_per_step=4, max_new_tokens=24)
+    options |= dict(eval_problems=1, learning_rate=1e-5) | settings
     with tempfile.TemporaryDirectory() as folder:
         LanguagePolicy(model, tokenizer).save(Path(folder, "model"))
         run = stapo_edu.train(
@@ -80,16 +82,9 @@ def grown(steps: int = 10, **settings: Any) -> tuple[float, float]:
             reward=lambda completion: sum(map(ord, completion)) % 101 / 100,
             device="cpu",
             out=Path(folder, "run"),
-            **dict(
-                steps=steps,
-                prompts_per_step=4,
-                max_new_tokens=24,
-                eval_problems=1,
-                learning_rate=1e-5,
-            )
-            | settings,
+            **options,
         )
-    return run.summary["train_seconds"], peak_gigabytes("cpu")
+    return run.summary["train_seconds"], peak_gigabytes()
 
 
 def main() -> None:

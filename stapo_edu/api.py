@@ -86,6 +86,8 @@ def train(
             held_out = None if held_out is None else read_data(held_out, columns=columns)
         elif data is not None and entry.columns:
             data = examples_from(data, columns)
+        for rows in (data, held_out):
+            parallel.require_same("data", getattr(rows, "records", rows))
         describe = partial(plan, algorithm, task, model, seed, options, functions, data, held_out)
         record, folder, resume = parallel.once(partial(_find_folder, describe, out, resume))
 

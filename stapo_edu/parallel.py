@@ -10,7 +10,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -61,7 +61,10 @@ def together(device: str) -> Iterator[None]:
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        raise UserError("Another process of this run has stopped. Resume to go on.") from error
+        raise UserError(
+            "Lost touch with the other processes of this run. If one was stopped, resume to go on. "
+            f"Otherwise check the network, from what torch said: {str(error).splitlines()[0]}"
+        ) from error
     finally:
         log.disabled = was_disabled
 
@@ -84,7 +87,7 @@ def by_rows(work: Callable[[slice], Sequence[Tensor]], total: int) -> Sequence[T
     if count() == 1 or total < count():
         return work(slice(0, total))
     start, stop = (total * (dist.get_rank() + edge) // count() for edge in (0, 1))
-    with _working(together=False):
+    with alone():
         mine = work(slice(start, stop))
     columns = zip(*gather([tensor.cpu() for tensor in mine]), strict=True)
     return [torch.cat(column).to(mine[0].device) for column in columns]
@@ -97,7 +100,7 @@ def once(work: Callable[[], T]) -> T:
     outcome: list[Any] = [None, None]
     if is_first():
         try:
-            with _working(together=False):
+            with alone():
                 outcome[0] = work()
         except Exception as error:
             kind = type(error) if isinstance(error, UserError) else UserError
@@ -110,14 +113,23 @@ def once(work: Callable[[], T]) -> T:
     return result if is_first() else outcome[0]
 
 
-def require_same(what: str, tensor: Tensor) -> None:
+def require_same(what: str, value: Any) -> None:
+    """`value` is a tensor, or anything that its `repr` spells out."""
     if count() > 1:
-        digest = hashlib.sha256(tensor.cpu().numpy().tobytes()).digest()
+        spelled = (
+            value.cpu().numpy().tobytes() if isinstance(value, Tensor) else ascii(value).encode()
+        )
+        digest = hashlib.sha256(spelled).digest()
         require(
             len(set(gather(digest))) == 1,
-            f"The processes of this run have different {what}. Give each the same data and seed, "
+            f"The processes of this run have different {what}. Give each all of the same data, "
             "and let an environment draw random numbers only from the seed that it is reset with.",
         )
+
+
+def alone() -> AbstractContextManager[None]:
+    """For work that the other processes take no part in, so that nothing in it waits for them."""
+    return _working(together=False)
 
 
 @contextmanager

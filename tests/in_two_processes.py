@@ -11,6 +11,7 @@ import torch
 
 from stapo_edu import UserError, core, parallel, train
 from stapo_edu.cli import main
+from stapo_edu.tasks import Agent, Shop
 
 SMALL = dict(device="cpu", steps=2, eval_problems=2, warmup_steps=0)
 SAMPLED = SMALL | dict(task="multiply", prompts_per_step=3, group_size=3)
@@ -58,6 +59,12 @@ def interrupting_loss(*arguments):
     return core.clipped_loss(*arguments)
 
 
+class UnseededShop(Shop):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, random.random(), *rest
+
+
 def work():
     written = []
 
@@ -71,7 +78,11 @@ def work():
     for name, (algorithm, options) in JOBS.items():
         run = train(algorithm, out=name, **options)
         weights[name] = sum(float(p.detach().double().sum()) for p in run.policy.model.parameters())
-    train("grpo", out="resumed", **JOBS["grpo"][1] | dict(steps=1))
+
+    def peek(_):  # only the first process is called, so this must not wait for the second
+        run.policy.sample(["buy"] * 4, generator=torch.Generator())
+
+    train("grpo", out="resumed", on_step=peek, **JOBS["grpo"][1] | dict(steps=1))
     train("grpo", out="resumed", resume=True, **JOBS["grpo"][1])
     train("grpo", **SAMPLED, out="random reward", reward=lambda completion: random.random())
     main(["train", "sft", "--task=multiply", "--steps=1", "--device=cpu", "--set=eval_problems=1"])
@@ -81,7 +92,8 @@ def work():
         refusal("ppo", task="cartpole"),
         refusal("grpo", **SAMPLED, reward=lambda completion: 1 / 0),
         refusal("grpo", **SAMPLED, loss_fn=interrupting_loss),
-        refusal("grpo", data=own, **SMALL),
+        refusal("sft", data=own, **SMALL),
+        refusal("grpo", model="shop-base", **SAMPLED | dict(task=Agent(UnseededShop))),
     ]
     report = dict(weights=weights, written=len(written), refusals=refusals)
     Path(f"report{os.environ['RANK']}.json").write_text(json.dumps(report), encoding="utf-8")

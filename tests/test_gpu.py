@@ -15,7 +15,7 @@ DEVICE = resolve_device("auto").type
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE == "cpu", reason="no accelerator")]
 
 
-@pytest.mark.parametrize("family", ["llama", "llama-grouped", "gpt2", "qwen2"])
+@pytest.mark.parametrize("family", ["llama", "llama-grouped", "gpt2", "qwen2", "qwen3"])
 def test_log_probs_and_gradients_match_the_cpus(family):
     results = []
     for policy in (untrained(family, device=DEVICE), untrained(family, tuned=False)):

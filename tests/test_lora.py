@@ -58,7 +58,12 @@ def test_only_the_adapter_trains_and_switching_it_off_gives_the_start(family, tu
     close(reference.log_probs(batch), batch.log_probs, 1e-4)
     assert attempts(reference).actions.equal(batch.actions)
     own = attempts(policy)
-    close(replace(policy, tuned=not tuned).log_probs(own), own.log_probs, 1e-4)
+    other = replace(policy, tuned=not tuned)
+    close(other.log_probs(own), own.log_probs, 1e-4)
+    trained = [parameter for parameter in policy.model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(other.log_probs(batch).sum(), trained)
+    for parameter, gradient in zip(trained, gradients, strict=True):
+        assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm()
 
 
 def test_the_seed_alone_decides_a_new_adapter():

@@ -69,7 +69,7 @@ def test_resuming_is_exact(launch):
 
 def test_every_process_stops_for_the_same_reason(launch):
     reasons = ["already holds a run", "Leave out torchrun", "ZeroDivisionError"]
-    reasons += ["Stopped after step 1", "different prompts"]
+    reasons += ["Stopped after step 1", "different data", "different rewards"]
     for report in launch[1]:
         for reason, message in zip(reasons, report["refusals"], strict=True):
             assert reason in message

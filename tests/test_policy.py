@@ -15,14 +15,31 @@ from transformers import PreTrainedTokenizerFast
 
 from stapo_edu import UserError, load_policy
 from stapo_edu.core import Ending
-from stapo_edu.models import LanguagePolicy, enumerate_answers, log_prob_gradient, sampling, scoring
+from stapo_edu.models import (
+    LanguagePolicy,
+    enumerate_answers,
+    lean_llama,
+    log_prob_gradient,
+    sampling,
+    scoring,
+)
 from stapo_edu.models.lean_llama import is_llama
 from stapo_edu.models.prefixes import prefix_tree
 from stapo_edu.runs import seeded
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tuned_and_plain_agree_on_log_probs_and_gradients(family):
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [
+        *((family, False) for family in FAMILIES),
+        ("llama", True),
+        ("qwen3", True),
+        ("mistral-full", True),
+    ],
+)
+def test_tuned_and_plain_agree_on_log_probs_and_gradients(family, fused, monkeypatch):
+    if fused:  # attention as on a GPU, and on long rows
+        monkeypatch.setattr(lean_llama, "UNFUSED_DEVICES", ())
     tuned = untrained(family, temperature=0.7)
     plain = replace(tuned, tuned=False)
     batch = tuned.sample(UNEVEN_PROMPTS, repeats=6, generator=seeded(0))
@@ -68,13 +85,6 @@ def test_a_llama_makes_logits_only_where_a_token_was_chosen():
     assert made == [5]  # after the prompt, "1", "12", "123" and "124"
 
 
-def test_rows_too_long_for_the_short_path_agree_too():
-    policy = untrained("llama", max_new_tokens=4)
-    batch = policy.sample(["12" * 40, "12" * 30 + "7"], repeats=3, generator=seeded(0))
-    for path in (policy, replace(policy, tuned=False)):
-        close(path.log_probs(batch), batch.log_probs, 1e-4)
-
-
 class RoundTrips(TorchDispatchMode):
     """Counts the operations for which the host would wait for a GPU."""
 
@@ -87,6 +97,16 @@ class RoundTrips(TorchDispatchMode):
         if function is torch.ops.aten.index.Tensor:
             waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
         self.count += bool(waits) or function.name() in ("aten::item", "aten::is_nonzero")
+        return function(*arguments, **(options or {}))
+
+
+class Copies(torch.overrides.TorchFunctionMode):
+    """Counts the copies to the host, which on a CPU are no operation at all."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.count += getattr(function, "__name__", "") in ("tolist", "numpy", "cpu")
         return function(*arguments, **(options or {}))
 
 
@@ -110,9 +130,9 @@ def test_the_sampler_for_gpus_waits_once_in_eight_tokens(monkeypatch):
     counts = []
     for length in (9, 41):
         policy = untrained("llama", max_new_tokens=length)
-        with RoundTrips() as trips:
+        with RoundTrips() as trips, Copies() as copies:
             policy.sample(UNEVEN_PROMPTS, repeats=2, generator=seeded(0))
-        counts.append(trips.count)
+        counts.append(trips.count + copies.count)
     assert counts[1] - counts[0] == 32 // 8
 
 

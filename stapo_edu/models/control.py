@@ -73,10 +73,10 @@ class ControlNetwork(nn.Module):
         seen = observations[:, : self.shape["observations"]]
         if self.shape["encoding"] != "concatenated":
             seen = torch.cat([seen[:, : self.now], self.encoder(seen[:, self.now :])], dim=1)
-        first, _, second, _ = self.body  # called by hand: at this size, a module's call is dear
-        return F.linear(
-            F.linear(seen, first.weight, first.bias).tanh(), second.weight, second.bias
-        ).tanh()
+        layers: Any = self.body  # applied by hand, since at this size calling a module is dear
+        for layer in (layers[0], layers[2]):
+            seen = F.linear(seen, layer.weight, layer.bias).tanh()
+        return seen
 
 
 @dataclass(frozen=True, repr=False)

@@ -18,7 +18,8 @@ from stapo_edu.models.prefixes import PrefixTree, pick, prefix_tree
 FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 FIXED_ROTATIONS = ("default", "linear", "llama3")  # other kinds change with the length
 FUSE_BELOW = 2**16  # weights in a matrix: fusing copies them, which pays only while they are few
-SHORT_ROW = 64  # tokens, up to which the CPU's fused attention is slower than plain products
+# A CPU's fused attention has a fixed cost for each head, so short rows are quicker without it.
+UNFUSED_DEVICES, SHORT_ROW = ("cpu",), 64
 
 # Heads come in teams: some queries, then the key and the value that they share.
 # (layer, [tokens × teams, queries + 2, head size]) → what the queries found, in the same order
@@ -62,37 +63,26 @@ def _as_one(
 def _projection(attention: Any, name: str) -> Any:
     """Qwen3 follows two of the three with a norm on each head."""
     linear, norm = getattr(attention, f"{name}_proj"), getattr(attention, f"{name}_norm", None)
-    return (
-        (lambda x: norm(linear(x).view(len(x), -1, attention.head_dim)).flatten(1))
-        if norm
-        else linear
-    )
+    if norm is None:
+        return linear
+    return lambda x: norm(linear(x).view(len(x), -1, attention.head_dim)).flatten(1)
 
 
 class LeanLlama:
     """The model's weights as they are now, for `length` positions. Make a new one after a step."""
 
     def __init__(self, model: PreTrainedModel, length: int) -> None:
-        body, config = model.model, model.config
-        self.teams, self.size = teams, size = (
-            config.num_key_value_heads,
-            body.layers[0].self_attn.head_dim,
-        )
-        self.queries = queries = config.num_attention_heads // teams
-        # Positions turn numbers i and i + size/2 of a head as a pair. Put side by side, a pair is
-        # a complex number, and turning it is one product. A value is not turned, and stays in order.
-        columns = torch.arange(teams * (queries + 2) * size, device=model.device).view(-1, size)
-        q, k, v = (
-            x.view(teams, -1, 2, size // 2) for x in columns.split([teams * queries, teams, teams])
-        )
-        order = torch.cat([q.mT.flatten(1), k.mT.flatten(1), v.flatten(1)], dim=1).flatten()
+        body = model.model
+        self.teams, self.size = model.config.num_key_value_heads, body.layers[0].self_attn.head_dim
+        self.queries = model.config.num_attention_heads // self.teams  # in each team
+        order = self._column_order(model.device)
+        # A position turns each pair of a query or a key by an angle, and leaves a value as it is.
         angles = torch.arange(length, device=model.device)[:, None] * body.rotary_emb.inv_freq
-        turn = torch.complex(angles.cos(), angles.sin())
-        turns = [turn * size**-0.5] * queries + [
-            turn,
-            torch.ones_like(turn),
-        ]  # with attention's scale
-        self.turns = torch.cat(turns * teams, dim=1)
+        key = torch.complex(angles.cos(), angles.sin())
+        query = key / self.size**0.5  # attention's scale comes free with it
+        self.turns = torch.cat(
+            ([query] * self.queries + [key, key.new_ones(key.shape)]) * self.teams, 1
+        )
 
         self.embed, self.layers = body.embed_tokens, []
         for layer in body.layers:
@@ -102,10 +92,21 @@ class LeanLlama:
             gate_up = _as_one(mlp.gate_proj, mlp.up_proj, norm=layer.post_attention_layernorm)
             self.layers.append((qkv, _as_one(attention.o_proj), gate_up, _as_one(mlp.down_proj)))
 
+    def _column_order(self, device: torch.device) -> Tensor:
+        """From all queries, all keys and all values, to team after team.
+
+        Numbers i and i + size/2 of a query or a key turn as a pair. Put side by side they are a
+        complex number, and turning them is a single product.
+        """
+        heads = [self.teams * self.queries, self.teams, self.teams]
+        columns = torch.arange(sum(heads) * self.size, device=device).view(-1, 2, self.size // 2)
+        q, k, v = columns.split(heads)
+        return torch.cat([part.reshape(self.teams, -1) for part in (q.mT, k.mT, v)], 1).flatten()
+
     def run(
         self, tokens: Tensor, positions: Tensor | int, attend: Attend, wanted: Tensor | None = None
     ) -> Tensor:
-        """The last layer's output for the `wanted` tokens. Only `attend` lets them see each other."""
+        """The last layer's output at `wanted` tokens. Only `attend` lets them see each other."""
         x, turn, count = self.embed(tokens), self.turns[positions], len(tokens)
         for index, (qkv, out, gate_up, down) in enumerate(self.layers):
             turned = torch.view_as_complex(qkv(x).float().view(count, -1, 2)) * turn
@@ -120,27 +121,27 @@ class LeanLlama:
 
     def attend_in(self, tree: PrefixTree) -> Attend:
         """Attention, which alone needs whole rows: copy the nodes along their paths, and back."""
-        teams, queries, length = self.teams, self.queries, tree.paths.shape[1]
-        head = torch.arange(teams * (queries + 2), device=tree.paths.device)
-        there = (tree.paths[:, None] * len(head) + head[:, None]).view(-1, queries + 2, length)
-        back = (
-            tree.row[:, None] * teams * queries + head[: teams * queries]
-        ) * length + tree.depth[:, None]
-        short = length <= SHORT_ROW and head.device.type == "cpu"
-        future = (
-            self.turns.real.new_full((length, length), -torch.inf).triu(1).repeat(queries, 1)
-            if short
-            else None
-        )
+        queries, length, device = self.queries, tree.paths.shape[1], tree.paths.device
+        every_head = torch.arange(self.teams * (queries + 2), device=device)
+        every_query = every_head[: self.teams * queries]
+        # [rows × teams, queries + 2, length] where each head of each row is among the nodes'
+        there = tree.paths[:, None] * len(every_head) + every_head[:, None]
+        there = there.view(-1, queries + 2, length)
+        # [nodes, teams × queries] where each query of each node is among the rows'
+        back = (tree.row[:, None] * len(every_query) + every_query) * length + tree.depth[:, None]
+        short = length <= SHORT_ROW and device.type in UNFUSED_DEVICES
+        if short:
+            future = (
+                torch.full((length, length), -torch.inf, device=device).triu(1).repeat(queries, 1)
+            )
 
         def attend(_: int, heads: Tensor) -> Tensor:
             q, k, v = pick(heads.flatten(0, 1), there).split_with_sizes([queries, 1, 1], 1)
             if short:
                 found = _attention(q.flatten(1, 2), k.squeeze(1), v.squeeze(1), future)
             else:
-                found = F.scaled_dot_product_attention(
-                    q, k, v, is_causal=True, scale=1, enable_gqa=True
-                )
+                k, v = k.expand_as(q), v.expand_as(q)
+                found = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1)
             return pick(found.reshape(-1, self.size), back)
 
         return attend
@@ -148,7 +149,7 @@ class LeanLlama:
 
 def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     """All are [rows × teams, any, head size]. `bias` is −∞ where a query may not look."""
-    if not queries.is_cpu:
+    if queries.device.type not in UNFUSED_DEVICES:
         q, k, v = queries[:, None], keys[:, None], values[:, None]
         mask = None if bias is None else bias[:, None]
         return F.scaled_dot_product_attention(q, k, v, mask, scale=1)[:, 0]
@@ -188,22 +189,15 @@ class LeanDecoder:
     def extend(self, parents: Tensor | None, tokens: Tensor) -> Tensor:
         if parents is not None:
             self._inherit(parents)
-        positions, bias = self.length, None
-        self.length += 1
+        positions: Tensor | int = self.length
+        self.length, bias = self.length + 1, None
         cache = self.cache[:, : len(tokens), :, :, : self.length].flatten(1, 2)
-        keys, values, newest = (
-            cache[:, :, 0].unbind(),
-            cache[:, :, 1].unbind(),
-            cache[:, :, :, -1].unbind(),
-        )
+        keys, values = (half.unbind() for half in cache.unbind(2))  # each a list, by layer
+        newest = cache[:, :, :, -1].unbind()
         if self.padding is not None:
-            real = torch.arange(self.length, device=tokens.device) >= self.padding[:, None, None]
-            bias = (
-                real.to(cache.dtype)
-                .log()[:, None]
-                .expand(-1, self.llama.teams, 1, -1)
-                .flatten(0, 1)
-            )
+            padding = self.padding[:, None].expand(-1, self.llama.teams).reshape(-1, 1, 1)
+            is_padding = torch.arange(self.length, device=tokens.device) < padding
+            bias = torch.where(is_padding, -torch.inf, 0.0).to(cache.dtype)
             positions = positions - self.padding
 
         def attend(layer: int, heads: Tensor) -> Tensor:
@@ -215,10 +209,8 @@ class LeanDecoder:
 
     def _inherit(self, parents: Tensor) -> None:
         """A prefix that has its parent's place already has its keys and values."""
-        old, moved = (
-            self.cache[..., : self.length, :],
-            torch.arange(len(parents), device=parents.device),
-        )
+        old = self.cache[..., : self.length, :]
+        moved = torch.arange(len(parents), device=parents.device)
         if len(parents) > old.shape[1]:
             self.cache = old.new_empty(len(old), len(parents), *self.cache.shape[2:])
         else:

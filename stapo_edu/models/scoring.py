@@ -14,7 +14,8 @@ from stapo_edu.models.decoders import decoder_for
 from stapo_edu.models.lean_llama import is_llama, tree_hidden
 from stapo_edu.models.prefixes import distinct_prompts, distinct_rows, pick, prefix_tree
 
-LOGITS_AT_ONCE = 2**23  # 32 MB. A batch of long answers would otherwise hold gigabytes of them
+# A batch of long answers has gigabytes of logits. These are 32 MB, and 512 MB on a GPU.
+LOGITS_AT_ONCE, ON_A_GPU = 2**23, 2**27
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class States:
                 [chosen, pick(plain.entropy(log_pi), line)] if entropies else [chosen]
             )
 
-        size = max(LOGITS_AT_ONCE // self.model.get_output_embeddings().out_features, 1)
+        budget = LOGITS_AT_ONCE if self.lines.is_cpu else ON_A_GPU
+        size = max(budget // self.model.get_output_embeddings().out_features, 1)
         if len(self.lines) <= size:
             scores = of_chunk(self.lines, self.line, rollouts.actions * rollouts.mask)
             return torch.where(rollouts.mask, scores, 0.0)

@@ -181,12 +181,18 @@ class Recorder:
         self.progress |= done
         self._mid_step = False
         if self.on_step:
-            self.on_step({**row, "steps": self.config.steps})
+            with parallel.alone():
+                self.on_step({**row, "steps": self.config.steps})
 
     def _begin(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         optimizer.register_step_pre_hook(lambda *_: setattr(self, "_mid_step", True))
-        if parallel.once((self.folder / names.CHECKPOINT).exists):
+        found = parallel.gather((self.folder / names.CHECKPOINT).exists())
+        require(
+            all(found) or not found[0],
+            f"Not every process can see {self.folder}. To resume, put it on a shared disk.",
+        )
+        if found[0]:
             # Its reward may have been edited since, and `before` must be judged as `after` will be.
             rescored = {"before": self._evaluate()} if isinstance(self.task, OwnData) else {}
             self._rewind()

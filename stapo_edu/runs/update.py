@@ -48,13 +48,13 @@ def update(
         same_shape(loss_terms=terms, weights=weight)
         loss = (torch.where(weight != 0, terms, 0.0) * weight).sum()
         sums = [torch.where(decided, values.detach(), 0).sum() for values in diagnostics.values()]
-        total, *sums = torch.stack([loss.detach(), *sums]).tolist()
-        means = {name: x / decisions for name, x in zip(diagnostics, sums, strict=True)}
+        total, *others = torch.stack([loss.detach(), *sums]).tolist()  # in one trip from a GPU
+        means = {name: x / decisions for name, x in zip(diagnostics, others, strict=True)}
         shares.append({"loss": total, **means})
         return loss
 
     needed = weights.any(dim=1).nonzero()[:, 0]
-    parallel.require_same("batches", needed)
+    parallel.require_same("batches", weights)
     mine = parallel.my_share(needed)
     parts = mine.split(config.micro_batch_size or len(weights)) if len(mine) else ()
     optimizer.zero_grad()

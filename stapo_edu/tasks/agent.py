@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import torch
 
+from stapo_edu import parallel
 from stapo_edu.core.rollouts import Ending, Rollouts
 from stapo_edu.errors import RewardError, require
 from stapo_edu.models.language import LanguagePolicy
@@ -55,6 +56,7 @@ class Agent:
         dropped = set(wanted) if self.incomplete_groups == "drop" else set()
         kept = [not episode.error and episode.seed not in dropped for episode in episodes]
         _require_some(kept, episodes)
+        parallel.require_same("rewards", [[t.reward for t in e.turns] for e in episodes])
         batch = _as_batch(rows, episodes, kept, seeds)
         if not self.compact_after:
             return batch
