@@ -16,8 +16,8 @@ SMALL_MODEL = 5_000_000  # parameters
 def choose_threads(parameters: int) -> int:
     """A small model's products are too short to share out.
 
-    A second thread saves it about a tenth on an idle machine. On a busy one, the two keep waiting
-    for each other, and a step can take ten times as long.
+    On an idle machine a second thread speeds up its backward pass, but not its sampling. On a busy
+    one the two keep waiting for each other, and a step can take ten times as long.
     """
     return 1 if parameters < SMALL_MODEL else torch.get_num_threads()
 
