@@ -5,7 +5,7 @@
     python benchmarks/compare.py --device cuda    the GPU tests first, then everything there
 
 The two sides take turns, and only training is timed. The peer runs at whichever number of threads
-was quickest in a short trial; we run at our default.
+was quickest in a short trial.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any
 import ours
 import peers
 from processes import fresh_process, peak_gigabytes, timed
-from works import WORKS, Timing, Work
+from works import SMOLLM2, WORKS, Timing, Work
 
 from stapo_edu import UserError
 from stapo_edu.tables import text_table
@@ -40,31 +40,33 @@ def best_threads(process: Any, work: Work, **options: Any) -> int:
     return min(seconds, key=seconds.__getitem__)
 
 
-def compare(work: Work, device: str, precision: str, threads: int | None) -> list[str]:
+def compare(work: Work, device: str, precision: str, threads: int | None) -> list[list[str]]:
+    """A row for our defaults. A tiny model's default is one thread, so it gets a second row."""
     options: dict[str, Any] = dict(device=device, precision=precision)
     with fresh_process() as trials:
         threads = threads or best_threads(trials, work, **options)
+    variants: dict[str, dict[str, int]] = {work.title: {}}
+    if threads > 1 and device == "cpu" and work.peer == "TRL" and work.model != SMOLLM2:
+        variants[f"  with threads={threads}"] = {"threads": threads}
+
+    timings: dict[str, list[Timing]] = {name: [] for name in (*variants, work.peer)}
     with fresh_process() as us, fresh_process() as them:
-        ourselves, theirs = list[Timing](), list[Timing]()
+        turns = [(us, ours.run, more) for more in variants.values()]
+        turns.append((them, peers.run, {"threads": threads}))
         for seed in range(work.runs):
-            ourselves.append(us.submit(timed, ours.run, work, seed, **options).result())
-            theirs.append(
-                them.submit(timed, peers.run, work, seed, threads=threads, **options).result()
-            )
-            both = (
-                f"{side[-1].seconds(work):.3g} s ({side[-1].score})" for side in (ourselves, theirs)
-            )
-            print(f"  seed {seed}: {' against '.join(both)}", flush=True)
-        memory = [side.submit(peak_gigabytes).result() for side in (us, them)]
-    seconds = [median(timing.seconds(work) for timing in side) for side in (ourselves, theirs)]
-    return [
-        work.title,
-        f"{work.peer}, {threads}",
-        *(f"{value:.3g}" for value in seconds),
-        f"{seconds[1] / seconds[0]:.1f}",
-        " / ".join(f"{value:.2f}" for value in memory),
-        "" if work.per_step else " / ".join(map(median_score, (ourselves, theirs))),
-    ]
+            for found, (process, side, more) in zip(timings.values(), turns, strict=True):
+                found.append(process.submit(timed, side, work, seed, **options, **more).result())
+            seconds = [f"{found[-1].seconds(work):.3g}" for found in timings.values()]
+            print(f"{work.title}, seed {seed}: {', '.join(seconds)} s", flush=True)
+        memory = " / ".join(f"{p.submit(peak_gigabytes).result():.2f}" for p in (us, them))
+
+    rows, theirs = [], timings.pop(work.peer)
+    for name, found in timings.items():
+        mine, peer = (median(timing.seconds(work) for timing in side) for side in (found, theirs))
+        scores = "" if work.per_step else f"{median_score(found)} / {median_score(theirs)}"
+        times = [f"{mine:.3g}", f"{peer:.3g}", f"{peer / mine:.1f}"]
+        rows.append([name, f"{work.peer}, {threads}", *times, memory, scores])
+    return rows
 
 
 def median_score(timings: list[Timing]) -> str:
@@ -101,8 +103,7 @@ def main() -> int:
     rows = [["work", "peer, threads", "ours (s)", "theirs (s)", "ratio", "GB", "score"]]
     for name in options.works or WORKS:
         work = replace(WORKS[name], runs=options.runs or WORKS[name].runs)
-        rows.append(compare(work, options.device, precision, options.threads))
-        print("  " + " | ".join(rows[-1]), flush=True)
+        rows += compare(work, options.device, precision, options.threads)
     print(text_table(rows))
     return 0
 

@@ -45,9 +45,6 @@ WORKS = {
     "grpo": Work("GRPO on multiply, 150 steps", "grpo", 150, per_step=False, trial_steps=12),
     "grpo-smollm2": Work("GRPO step, SmolLM2", "grpo", 3, SMOLLM2, _LORA | _GROUPS, trial_steps=2),
     "sft": Work("SFT step, multiply", "sft", 60, trial_steps=20),
-    "sft-threads": Work(
-        "The same, with threads=2", "sft", 60, settings=dict(threads=2), trial_steps=20
-    ),
     "sft-smollm2": Work("SFT step, SmolLM2", "sft", 3, SMOLLM2, _LORA | dict(batch_size=8)),
     "dpo": Work("DPO step, multiply", "dpo", 40, trial_steps=20),
     "dpo-smollm2": Work("DPO step, SmolLM2", "dpo", 3, SMOLLM2, _LORA | dict(batch_size=4)),

@@ -79,7 +79,8 @@ class Rollouts:
     @property
     def returns(self) -> Tensor:
         """[E] the total reward of each episode."""
-        return self.by_episode(self.rewards).sum(dim=1)
+        of_rows = torch.where(self.mask, self.rewards, 0).sum(dim=1)
+        return of_rows.new_zeros(self.episode_count).index_add(0, self.episode, of_rows)
 
     @property
     def episode_group(self) -> Tensor:

@@ -209,11 +209,9 @@ class LeanDecoder:
 
     def _inherit(self, parents: Tensor) -> None:
         """A prefix that has its parent's place already has its keys and values."""
-        old = self.cache[..., : self.length, :]
-        moved = torch.arange(len(parents), device=parents.device)
-        if len(parents) > old.shape[1]:
-            self.cache = old.new_empty(len(old), len(parents), *self.cache.shape[2:])
+        if len(parents) > self.cache.shape[1]:
+            self.cache = self.cache.index_select(1, parents)
         else:
-            moved = moved[parents != moved]
-        self.cache[:, moved, :, :, : self.length] = old[:, parents[moved]]
+            moved = (parents != torch.arange(len(parents), device=parents.device)).nonzero()[:, 0]
+            self.cache.index_copy_(1, moved, self.cache.index_select(1, parents[moved]))
         self.padding = None if self.padding is None else self.padding[parents]

@@ -5,7 +5,7 @@ decoded together, or by which process.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from stapo_edu import parallel
 from stapo_edu.models.base import PreTrainedModel
 from stapo_edu.models.decoders import Decoder, decoder_for
 from stapo_edu.models.lean_llama import LeanDecoder, is_llama
-from stapo_edu.models.plain import Samples, entropy, log_distribution, require_probabilities
+from stapo_edu.models.plain import Samples, log_distribution, require_probabilities
 from stapo_edu.models.prefixes import distinct_prompts
 
+NARROW = 128  # numbers in a hidden layer
 MERGING_DEVICES = ("cpu",)
 LOOK_EVERY = 8  # tokens, between one look at whether a GPU's rows have all ended and the next
 
@@ -55,9 +56,22 @@ def sample(
         return out
 
     parallel.require_same("prompts", prompts)
-    out = Samples(*parallel.by_rows(of_rows, len(prompts)))
+    with _threads_for(model):
+        out = Samples(*parallel.by_rows(of_rows, len(prompts)))
     require_probabilities(out.entropies)
     return Samples(*(tensor[:, : int(out.mask.sum(dim=1).max())] for tensor in out))
+
+
+@contextmanager
+def _threads_for(model: PreTrainedModel) -> Iterator[None]:
+    """One token of a narrow model is done before a second thread has woken up."""
+    threads = torch.get_num_threads()
+    if model.get_output_embeddings().in_features <= NARROW:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _merging(
@@ -73,22 +87,25 @@ def _merging(
     Yields, for each token, its places in the flattened batch and the columns of `Samples`.
     """
     length, stops = draws.shape[1], set(stop_ids.tolist())
-    places = torch.arange(0, draws.numel(), length, device=draws.device)  # of rows still writing
+    # The books are kept in lists: on so few numbers, Python is quicker than calling torch.
+    places, nodes = list(range(0, draws.numel(), length)), node.tolist()  # of rows still writing
     for t in range(length):
-        token, log_prob, entropies = _choose(logits, node, draws.take(places), temperature)
-        yield places, token, torch.ones_like(token, dtype=torch.bool), log_prob, entropies
+        place, node = _tensors(places, nodes)
+        token, log_prob, entropies = _choose(logits, node, draws.take(place), temperature)
+        yield place, token, torch.ones_like(token, dtype=torch.bool), log_prob, entropies
 
-        pairs = list(zip(node.tolist(), token.tolist(), strict=True))
-        going_on = [row for row, (_, last) in enumerate(pairs) if last not in stops]
+        pairs = zip(places, zip(nodes, token.tolist(), strict=True), strict=True)
+        going_on = {place + 1: pair for place, pair in pairs if pair[1] not in stops}
         if not going_on or t + 1 == length:
             return
-        children = _in_their_parents_places(dict.fromkeys(pairs[row] for row in going_on))
+        children = _in_their_parents_places(dict.fromkeys(going_on.values()))
         number = {child: index for index, child in enumerate(children)}
-        parents, tokens = zip(*children, strict=True)
-        unmoved = parents == tuple(range(len(logits)))
-        logits = decoder.extend(None if unmoved else _tensor(parents), _tensor(tokens))
-        node = _tensor([number[pairs[row]] for row in going_on])
-        places = (places if len(going_on) == len(pairs) else places[_tensor(going_on)]) + 1
+        places, nodes = list(going_on), [number[pair] for pair in going_on.values()]
+        unmoved = all(place == parent for place, (parent, _) in enumerate(children))
+        parents, tokens = _tensors(*zip(*children, strict=True))
+        logits = decoder.extend(
+            None if unmoved and len(children) == len(logits) else parents, tokens
+        )
 
 
 def _in_their_parents_places(children: Collection[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -124,11 +141,13 @@ def _choose(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each row, the first token whose cumulative probability is above its uniform draw."""
     log_pi = log_distribution(logits, temperature)
-    cumulative = log_pi.exp().cumsum(dim=1).index_select(0, node)
-    token = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    token = token[:, 0].clamp(max=logits.shape[1] - 1)
-    return token, log_pi[node, token], entropy(log_pi).index_select(0, node)
+    chances = log_pi.exp()
+    cumulative = chances.cumsum(1).index_select(0, node)
+    token = torch.searchsorted(cumulative, uniform.unsqueeze(1) * cumulative[:, -1:], right=True)
+    token = token.view(-1).clamp_(max=logits.shape[1] - 1)
+    entropies = torch.special.entr(chances).sum(1)
+    return token, log_pi[node, token], entropies.index_select(0, node)
 
 
-def _tensor(numbers: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.array(numbers, dtype=np.int64))  # quicker than `torch.tensor`
+def _tensors(*lists: Sequence[int]) -> tuple[Tensor, ...]:
+    return torch.from_numpy(np.array(lists, dtype=np.int64)).unbind()  # quicker than `torch.tensor`
