@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-from scipy.special import stdtrit
-
 from stapo_edu.errors import require
 
 
@@ -53,5 +51,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def _around(mean: float, squared_error: float, freedom: float, confidence: float) -> Interval:
+    from scipy.special import stdtrit  # here, since training has no need of scipy
+
     margin = float(stdtrit(freedom, (1 + confidence) / 2)) * math.sqrt(squared_error)
     return Interval(mean, mean - margin, mean + margin)
