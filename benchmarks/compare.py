@@ -51,7 +51,7 @@ def compare(work: Work, device: str, precision: str, threads: int | None) -> lis
 
     timings: dict[str, list[Timing]] = {name: [] for name in (*variants, work.peer)}
     with fresh_process() as us, fresh_process() as them:
-        turns = [(us, ours.run, more) for more in variants.values()]
+        turns: list[Any] = [(us, ours.run, more) for more in variants.values()]
         turns.append((them, peers.run, {"threads": threads}))
         for seed in range(work.runs):
             for found, (process, side, more) in zip(timings.values(), turns, strict=True):

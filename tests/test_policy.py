@@ -75,6 +75,17 @@ def test_logits_in_chunks_change_nothing(family, monkeypatch):
     assert (found[1] - gradient).norm() < 1e-4 * gradient.norm()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("prompts", [["1"], ["1", "2"], ["1", "1"], ["1", "12"], ["12"]], ids=str)
+@pytest.mark.parametrize("length", [1, 2])
+def test_batches_with_axes_of_length_one(family, prompts, length):
+    policy = untrained(family, max_new_tokens=length)
+    batch = policy.sample(prompts, generator=seeded(0))
+    plain, weights = replace(policy, tuned=False), torch.ones(len(batch))
+    close(plain.log_probs(batch), batch.log_probs, 1e-4)
+    close(log_prob_gradient(policy, batch, weights), log_prob_gradient(plain, batch, weights), 1e-3)
+
+
 def test_a_llama_makes_logits_only_where_a_token_was_chosen():
     policy, made = untrained("llama"), []
     policy.model.lm_head.register_forward_hook(lambda _, given, __: made.append(len(given[0])))

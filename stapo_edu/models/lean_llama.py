@@ -126,7 +126,7 @@ class LeanLlama:
         every_query = every_head[: self.teams * queries]
         # [rows × teams, queries + 2, length] where each head of each row is among the nodes'
         there = tree.paths[:, None] * len(every_head) + every_head[:, None]
-        there = there.view(-1, queries + 2, length)
+        there = there.reshape(-1, queries + 2, length)
         # [nodes, teams × queries] where each query of each node is among the rows'
         back = (tree.row[:, None] * len(every_query) + every_query) * length + tree.depth[:, None]
         short = length <= SHORT_ROW and device.type in UNFUSED_DEVICES
